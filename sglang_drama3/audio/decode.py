@@ -27,6 +27,8 @@ _SNDFILE_MAGIC = (b"RIFF", b"RIFX", b"RF64", b"fLaC", b"FORM")
 _UNKNOWN_FRAMES = 1 << 40
 # Not FFmpeg's playlist formats, which would open the files and URLs that they name.
 _DEMUXERS = "wav,w64,aiff,au,caf,flac,mp3,aac,ogg,mov,matroska,asf,avi,flv,mpeg,mpegts,amr,ac3,wv"
+_AMR_RATES = {"amrnb": 8000, "amrwb": 16000}
+_AMR_FRAMES_PER_SECOND = 50
 _NOT_AUDIO = "is not audio that can be decoded; send WAV, FLAC, mp3, m4a, Ogg, Opus or WebM"
 
 
@@ -101,12 +103,17 @@ def _ffmpeg_blocks(data: bytes, field: str) -> Iterator[_Block]:
         ) as container:
             if not container.streams.audio or container.streams.audio[0].codec_context is None:
                 raise RequestError(field, _NOT_AUDIO)
-            decoded = False
-            for packet in container.demux(container.streams.audio[0]):
+            stream, decoded = container.streams.audio[0], False
+            amr_rate = _AMR_RATES.get(stream.codec_context.name)
+            for packet in container.demux(stream):
                 try:
                     frames = packet.decode()
-                except av.InvalidDataError:  # a tag between frames, or a last frame cut short
-                    continue
+                except av.FFmpegError as error:
+                    if amr_rate:  # FFmpeg cannot decode the frames in which AMR codes a pause
+                        yield amr_rate, np.zeros(amr_rate // _AMR_FRAMES_PER_SECOND, np.float32)
+                    elif not isinstance(error, av.InvalidDataError):
+                        raise
+                    continue  # a tag between frames, or a last frame cut short
                 for frame in frames:
                     assert isinstance(frame, av.AudioFrame)
                     channels = frame.layout.nb_channels

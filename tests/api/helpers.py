@@ -66,6 +66,30 @@ def compressed(container, codec, samples=None, rate=48000, layout="mono"):
     return buffer.getvalue()
 
 
+def amr(pattern, wide=False):
+    """An AMR file, built frame by frame since PyAV cannot encode one. Each frame lasts 20 ms.
+
+    `#` is a frame of sound. A pause is coded as `~`, which describes the background noise, and
+    `.`, which holds no data.
+    """
+    magic, sound, noise = (
+        (b"#!AMR-WB\n", (2, 32), (9, 5)) if wide else (b"#!AMR\n", (7, 31), (8, 5))
+    )
+    frames = ({"#": sound, "~": noise, ".": (15, 0)}[mark] for mark in pattern)  # (type, bytes)
+    return magic + b"".join(bytes([kind << 3 | 4]) + b"\x55" * size for kind, size in frames)
+
+
+def remuxed(data, container):
+    buffer = io.BytesIO()
+    with av.open(io.BytesIO(data)) as source, av.open(buffer, "w", container) as file:
+        stream = file.add_stream_from_template(source.streams.audio[0], opaque=True)
+        for packet in source.demux():
+            if packet.size:
+                packet.stream = stream
+                file.mux(packet)
+    return buffer.getvalue()
+
+
 def b64(data):
     return base64.b64encode(data).decode()
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from sglang_drama3.audio.decode import decode
 from sglang_drama3.errors import RequestError
-from tests.api.helpers import compressed, pitch, sine, sound_file
+from tests.api.helpers import amr, compressed, pitch, remuxed, sine, sound_file
 from tests.api.scripted import RATE
 
 
@@ -82,6 +82,18 @@ def test_joined_mp3_files_may_differ_in_rate():
     assert pitch(samples[-15000:], RATE) == pytest.approx(300, abs=4)
 
 
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("container", [None, "3gp"])
+@pytest.mark.parametrize("middle", ["#" * 10, "~..~......"], ids=["sound", "pause"])
+def test_amr_keeps_its_length_and_its_pauses(wide, container, middle):
+    data = amr("#" * 20 + middle + "#" * 20, wide)
+    samples = decode(remuxed(data, container) if container else data, RATE)
+    assert len(samples) == RATE
+    before, between, after = (samples[n * RATE // 50 :][: RATE // 10].std() for n in (10, 23, 40))
+    assert min(before, after) > 1e-3
+    assert (between < 1e-4) == ("~" in middle)
+
+
 @pytest.mark.parametrize(
     ("make", "problem"),
     [
@@ -98,6 +110,7 @@ def test_joined_mp3_files_may_differ_in_rate():
         (lambda: sound_file(sine(), rate=1), "rate"),
         (lambda: sound_file(channels(40)), "channels"),
         (lambda: sound_file(sine(61, 8000), 8000), "longer than 60 s"),
+        (lambda: amr("#~" + "." * 3050), "longer than 60 s"),
     ],
 )
 def test_an_unusable_clip_is_refused_with_its_cause(make, problem):
