@@ -11,7 +11,8 @@ def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         "sglang-drama3 verify",
         description="Compares the GPU kernels with their float32 references, on this card and "
-        "these weights: one by one, along whole takes, beside a running codec, and in the codec.",
+        "these weights: one by one, layer by layer, along whole takes, beside a running codec, and "
+        "in the codec.",
     )
     add_model_flag(parser)
     parser.add_argument("--device", type=_gpu, default="cuda", help="cuda (the default) or cuda:N")

@@ -28,10 +28,16 @@ class Distance(NamedTuple):
     top1: float  # the share of vectors with the same greatest entry
 
 
+def relative_errors(got: Tensor, expected: Tensor) -> Tensor:
+    """Of vectors on the last axis. One that is not finite has an infinite error."""
+    errors: Tensor = (got - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20)
+    return errors.nan_to_num(torch.inf, torch.inf)
+
+
 def distance(got: Tensor, expected: Tensor) -> Distance:
     """Over vectors on the last axis. A vector that is not finite has an infinite error."""
     got, expected = got.flatten(0, -2).float(), expected.flatten(0, -2)
-    errors = ((got - expected).norm(dim=1) / expected.norm(dim=1)).nan_to_num(torch.inf, torch.inf)
+    errors = relative_errors(got, expected)
     gaps = expected.log_softmax(1) - got.log_softmax(1)
     return Distance(
         float(errors.median()),
@@ -49,6 +55,20 @@ def reference_logits(
     With `rounded`, the reference suffers the precision of the fast path. Routing amplifies small
     errors by an amount that depends on the weights, and this shows how much.
     """
+    if not rounded:
+        return one_pass_logits({}, weights, prompts, takes)
+    operations = _rounded_operations(weights.token_head.device)
+    return one_pass_logits(operations, weights, prompts, takes, torch.bfloat16)
+
+
+def one_pass_logits(
+    replaced: dict[str, Any],
+    weights: Weights,
+    prompts: list[Rows],
+    takes: Rows,
+    dtype: torch.dtype = torch.float32,
+) -> Logits:
+    """Reads each prompt and its take in one reference step, with some operations replaced."""
     frames, device = takes.shape[1], weights.token_head.device
     sequences = [np.concatenate([rows, t[:-1]]) for rows, t in zip(prompts, takes, strict=True)]
     ends = torch.tensor([len(rows) for rows in sequences], device=device).cumsum(0)
@@ -58,8 +78,7 @@ def reference_logits(
         return linear(normalize(total(stream)[wanted], norm), weight)[None]
 
     ops = {name: getattr(reference, name) for name in reference.__all__}
-    ops |= (_rounded_operations(device) if rounded else {}) | {"logits": logits}
-    dtype = torch.bfloat16 if rounded else torch.float32
+    ops |= replaced | {"logits": logits}
     flat = forced_logits(SimpleNamespace(**ops), weights, sequences, takes[:, -1:], dtype)
     return Logits(*(part[:, 0].unflatten(0, (len(takes), frames)) for part in flat))
 

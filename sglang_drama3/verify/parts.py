@@ -1,6 +1,7 @@
 """The parts of `sglang-drama3 verify`. Each prints its figures, and says whether they pass."""
 
 import math
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -27,6 +28,7 @@ from sglang_drama3.model.forward import Model, Ops
 from sglang_drama3.model.loader import load_weights
 from sglang_drama3.prompt.builder import PromptBuilder
 from sglang_drama3.takes import Rows
+from sglang_drama3.verify.layers import Block, compare_blocks, notable
 from sglang_drama3.verify.logits import Distance, distance, reference_logits
 from sglang_drama3.verify.takes import decoding, draw_takes
 
@@ -76,6 +78,7 @@ class Verification:
         """Returns the names of the parts that failed."""
         parts: dict[str, Callable[[], Iterator[Line]]] = {
             "kernels": self.kernels,
+            "layers": self.layers,
             "logits": self.logits,
             "batching": self.batching,
             "concurrency": self.concurrency,
@@ -93,6 +96,16 @@ class Verification:
                 Rehearsal(model.sample(), [1], shape=shape).step()
         for name, error in sorted(check_kernels(model, shapes).items()):
             yield Line(f"{name:<12} worst relative error {error:.4f}", True)
+
+    def layers(self) -> Iterator[Line]:
+        """Teacher forcing, judged block by block, so that depth amplifies no rounding."""
+        runs = compare_blocks(
+            self._ops, self._weights, self._prompts, self._idle.takes, self._legal_codes
+        )
+        yield Line(f"{len(runs[0])} blocks against float32: the worst of each kind, and any fault")
+        yield Line(f"{'':<34}rows  median error  worst error    judged   limit")
+        for path, blocks in zip(("alone", "batched"), runs, strict=True):
+            yield from (_block_row(path, block) for block in notable(blocks))
 
     def logits(self) -> Iterator[Line]:
         """Teacher forcing along takes that the engine drew. A lone row has kernels of its own."""
@@ -186,6 +199,15 @@ class Verification:
             forced_logits(self._ops, self._weights, prompts[:1], takes[:1]),
             forced_logits(self._ops, self._weights, prompts, takes),
         )
+
+
+def _block_row(path: str, block: Block) -> Line:
+    rows = block.rows
+    text = f"{f'{block.name}, {path}':<32}{len(rows):6}"
+    if not rows:
+        return Line(f"{text}  not judged: the routing of every row is a near tie")
+    text += f"{statistics.median(rows):14.4f}{max(rows):13.4f}{block.error:10.4f}{block.limit:8.2f}"
+    return Line(text, block.error <= block.limit)
 
 
 def _row(name: str, found: Distance, limit: float | None = None) -> Line:

@@ -33,15 +33,18 @@ def test_sound_operations_pass(verification, capsys):
     report = capsys.readouterr().out
     for words in ("moe ", "token, fast path, alone", "codes, fast path, batched", "[3, 3]", "dB"):
         assert words in report
+    assert "token head, alone" in report and "embedding, batched" in report
 
 
 @pytest.mark.slow
 def test_failed_parts_are_named_and_the_rest_still_run(verification, monkeypatch, capsys):
     monkeypatch.setattr(parts, "verify_codec", lambda *_: [Finding("decoder, dB", 12, 35)])
     wrong = spoilt("tower_step", lambda stream, *_: Stream(stream.residual.roll(1, 1)))
-    assert verification(wrong).run() == ["kernels", "logits", "codec"]
+    assert verification(wrong).run() == ["kernels", "layers", "logits", "codec"]
     failed = [line for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
-    names = ("`tower_step`", "codes, fast path, alone", "codes, fast path, batched", "decoder")
+    steps = [f"tower input {n}, {path}" for path in ("alone", "batched") for n in range(1, 11)]
+    logits = ("codes, fast path, alone", "codes, fast path, batched")
+    names = ("`tower_step`", *steps, *logits, "decoder")
     assert all(name in line for name, line in zip(names, failed, strict=True))
 
 
@@ -49,6 +52,15 @@ def test_a_fault_of_the_one_row_kernels_shows_alone(verification):
     wrong = spoilt("deltanet", lambda out, *_: -out if len(out) == 1 else out)
     failed = failures(verification(wrong).logits())
     assert failed and all("alone" in text for text in failed)
+
+
+@pytest.mark.slow
+def test_experts_that_only_meet_ties_are_reported_as_not_judged(verification):
+    sound = verification(SOUND)
+    sound._weights.backbone[1].moe.front.zero_()
+    lines = [line for line in sound.layers() if line.text.startswith("experts 1,")]
+    assert len(lines) == 2
+    assert all(line.passed is None and "not judged" in line.text for line in lines)
 
 
 def test_an_engine_that_draws_other_codes_fails(verification, monkeypatch):

@@ -1,0 +1,147 @@
+"""Compares what each block adds to the residual stream, along whole takes.
+
+The reference starts every block from the stream that the fast path had there, so no error compounds
+over depth. It keeps caches and states of its own, so a fault that is carried between steps shows.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drama3_kernels import reference
+from drama3_kernels.batch import Batch
+from drama3_kernels.operands import AttentionWeights, Stream
+from drama3_kernels.reference.dense import total
+from sglang_drama3.engine.forcing import Logits, forced_logits
+from sglang_drama3.engine.selfcheck import LIMIT, MOE_LIMIT, _clearly_routed
+from sglang_drama3.model.forward import Ops
+from sglang_drama3.model.weights import Weights
+from sglang_drama3.takes import Rows
+from sglang_drama3.verify.logits import one_pass_logits, relative_errors
+
+_BLOCK_ENDS = ("embed", "accumulate", "moe", "tower_step")  # the operations that return a stream
+
+
+class Block(NamedTuple):
+    kind: str
+    number: int | None  # its layer, or a head's codebook
+    errors: list[list[float]]  # relative: for each take, of each row that can be judged
+
+    @property
+    def name(self) -> str:
+        return self.kind if self.number is None else f"{self.kind} {self.number}"
+
+    @property
+    def limit(self) -> float:
+        return MOE_LIMIT if self.kind == "experts" else LIMIT
+
+    @property
+    def rows(self) -> list[float]:
+        return [error for take in self.errors for error in take]
+
+    @property
+    def error(self) -> float:
+        """The worst row's, except that DeltaNet is spared one finite row of each take.
+
+        It normalises each head's output, which magnifies rounding in the rare row where that
+        nearly cancels. A fault in its state reaches the rows that follow.
+        """
+        rows = self.rows
+        if self.kind == "DeltaNet" and math.inf not in rows:
+            rows = [error for take in self.errors for error in sorted(take)[:-1]]
+        return max(rows, default=0.0)
+
+
+def compare_blocks(
+    ops: Ops, weights: Weights, prompts: list[Rows], takes: Rows, legal_codes: int
+) -> tuple[list[Block], list[Block]]:
+    """Every block in order, then the heads: for the first take alone, and for all in a batch."""
+    lone_streams, lone_logits = _record(ops, weights, prompts[:1], takes[:1])
+    streams, logits = _record(ops, weights, prompts, takes)
+    recorded, names = zip(lone_streams, streams, strict=True), _names(weights)
+    # A pass of the reference is slow whatever its rows, so both runs share one.
+    prompts, takes = prompts[:1] + prompts, np.concatenate([takes[:1], takes])
+    lengths = [len(rows) + takes.shape[1] - 1 for rows in prompts]
+    blocks: list[Block] = []
+
+    def anchor(operation: str, *args: Any) -> Stream:
+        got, expected = torch.cat(next(recorded)), total(getattr(reference, operation)(*args))
+        start = _start(operation, args[0])
+        errors = relative_errors(got - start, expected - start)
+        if operation == "moe":
+            errors = errors.where(_clearly_routed(*args[:3]) | errors.isinf(), torch.nan)
+        by_take = [take[~take.isnan()].tolist() for take in errors.cpu().split(lengths)]
+        blocks.append(Block(*next(names), by_take))
+        return Stream(got)
+
+    anchored = {operation: partial(anchor, operation) for operation in _BLOCK_ENDS}
+    exact = one_pass_logits(anchored, weights, prompts, takes)
+    both = Logits(*map(torch.cat, zip(lone_logits, logits, strict=True)))
+    blocks += _heads(both, exact, legal_codes)
+    return (
+        [block._replace(errors=block.errors[:1]) for block in blocks],
+        [block._replace(errors=block.errors[1:]) for block in blocks],
+    )
+
+
+def notable(blocks: list[Block]) -> Iterator[Block]:
+    """The worst block of each kind, and every one that is over its limit or has no row to judge."""
+    worst = {block.kind: block for block in sorted(blocks, key=lambda block: block.error)}
+    for block in blocks:
+        if block is worst[block.kind] or block.error > block.limit or not block.rows:
+            yield block
+        if block.error == math.inf:  # after a NaN every later block would take the blame too
+            return
+
+
+def _record(
+    ops: Ops, weights: Weights, prompts: list[Rows], takes: Rows
+) -> tuple[list[Tensor], Logits]:
+    """The stream after each block, with its rows ordered by sequence and then by position."""
+    batches: list[Batch] = []
+    steps: list[list[Tensor]] = []
+
+    def keep(operation: str, *args: Any) -> Stream:
+        if operation == "embed":
+            batches.append(args[0])
+            steps.append([])
+        stream: Stream = getattr(ops, operation)(*args)
+        steps[-1].append(total(stream).clone())
+        return stream
+
+    spies = {name: getattr(ops, name) for name in reference.__all__}
+    spies |= {operation: partial(keep, operation) for operation in _BLOCK_ENDS}
+    logits = forced_logits(SimpleNamespace(**spies), weights, prompts, takes)
+    slots, order = torch.cat([batch.slots for batch in batches]).sort(stable=True)
+    order = order[slots > 0]
+    return [torch.cat(block)[order] for block in zip(*steps, strict=True)], logits
+
+
+def _start(operation: str, first: Any) -> Tensor | float:
+    """What a block adds to. It is left out of the comparison, or it would hide the block."""
+    if operation == "moe":
+        return total(first)
+    return first if operation == "accumulate" and first is not None else 0.0
+
+
+def _names(weights: Weights) -> Iterator[tuple[str, int | None]]:
+    yield "embedding", None
+    for number, layer in enumerate(weights.backbone):
+        yield "attention" if isinstance(layer.mixer.core, AttentionWeights) else "DeltaNet", number
+        yield "experts", number
+    for number in range(len(weights.tower)):
+        for kind in ("input", "attention", "feed-forward"):
+            yield f"tower {kind}", number
+
+
+def _heads(got: Logits, expected: Logits, legal_codes: int) -> Iterator[Block]:
+    yield Block("token head", None, relative_errors(got.token, expected.token).tolist())
+    errors = relative_errors(got.codes[..., :legal_codes], expected.codes[..., :legal_codes])
+    for codebook, each in enumerate(errors.unbind(2), 1):
+        yield Block("code head", codebook, each.tolist())
