@@ -25,9 +25,13 @@ def create_app(
     model_name: str,
     settings: ApiSettings,
     healthy: Callable[[], bool],
+    take_rows: int | None = None,
 ) -> FastAPI:
-    """While `healthy()` is false, `/health` fails and new requests get 503; open ones go on."""
-    service = Service(backend, model_folder, model_name, settings, healthy)
+    """While `healthy()` is false, `/health` fails and new requests get 503; open ones go on.
+
+    `take_rows` is the engine's limit on a prompt plus the frames drawn from it.
+    """
+    service = Service(backend, model_folder, model_name, settings, healthy, take_rows)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:

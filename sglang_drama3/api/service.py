@@ -35,11 +35,12 @@ class Service:
         model_name: str,
         settings: ApiSettings,
         healthy: Callable[[], bool],
+        take_rows: int | None = None,
     ) -> None:
         self.settings, self.model_name, self._healthy = settings, model_name, healthy
         self.codec = codec = CodecConfig.load(model_folder)
         self.performer = Performer(
-            backend, PromptBuilder.load(model_folder), codec, settings.script
+            backend, PromptBuilder.load(model_folder, take_rows), codec, settings.script
         )
         self.outcomes = OutcomeStore(settings.script)
         self.encoder = ClipEncoder(

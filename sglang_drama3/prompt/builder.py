@@ -1,5 +1,6 @@
 """The `reference-bracket-v1` prompt."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -29,17 +30,22 @@ class Clip:
 
 
 class PromptTooLongError(RequestError):
-    """The prompt would pass `MAX_PROMPT_ROWS`."""
+    """The prompt would pass the builder's `max_rows`."""
 
 
 class PromptBuilder:
     """Builds prompts. Safe to call from several threads."""
 
-    def __init__(self, tokenizer: Tokenizer, config: ModelConfig) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, config: ModelConfig, take_rows: int | None = None
+    ) -> None:
+        """`take_rows` is the engine's limit on a prompt plus the frames drawn from it."""
         _check_tokenizer(tokenizer, config)
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self.config = config
+        self.take_rows = sys.maxsize if take_rows is None else take_rows
+        self.max_rows = min(MAX_PROMPT_ROWS, self.take_rows - 1)
         self._tokenizer = tokenizer
         self._remembered_rows = lru_cache(maxsize=512)(self._text_rows)
         # Each string is tokenised by itself: joining them would change the ids at the seams.
@@ -50,13 +56,13 @@ class PromptBuilder:
         self._assistant = self._constant("<|im_end|>\n", "<|im_start|>assistant\n<|voice|>")
 
     @classmethod
-    def load(cls, folder: Path) -> "PromptBuilder":
+    def load(cls, folder: Path, take_rows: int | None = None) -> "PromptBuilder":
         config, path = ModelConfig.load(folder), folder / "tokenizer.json"
         try:
             tokenizer = Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing narrower
             raise CheckpointError(f"cannot read {path}: {error}") from error
-        return cls(tokenizer, config)
+        return cls(tokenizer, config, take_rows)
 
     def build(
         self,
@@ -87,8 +93,8 @@ class PromptBuilder:
         parts += [turn, self._assistant]
 
         total = sum(map(len, parts))
-        if total > MAX_PROMPT_ROWS:
-            raise _too_long(total, len(turn), shared[0])
+        if total > self.max_rows:
+            raise _too_long(total, self.max_rows, len(turn), shared[0])
         # The tower reads one row ahead, so the last shared row cannot be cached.
         points = tuple(rows - 1 for rows in shared if rows > MIN_CACHED_ROWS)
         return Prompt(np.concatenate(parts), points)
@@ -129,7 +135,7 @@ class PromptBuilder:
             )
 
 
-def _too_long(total: int, text_rows: int, reference_rows: int) -> PromptTooLongError:
+def _too_long(total: int, limit: int, text_rows: int, reference_rows: int) -> PromptTooLongError:
     """Blames the largest part of the prompt."""
     take_rows = total - text_rows - reference_rows
     _, field, fix = max(
@@ -138,7 +144,7 @@ def _too_long(total: int, text_rows: int, reference_rows: int) -> PromptTooLongE
         (take_rows, "previous_takes", "send fewer or shorter takes"),
     )
     return PromptTooLongError(
-        field, f"makes a prompt of {total} tokens, above the limit of {MAX_PROMPT_ROWS}; {fix}"
+        field, f"makes a prompt of {total} tokens, above the limit of {limit}; {fix}"
     )
 
 

@@ -64,3 +64,8 @@ class AdmissionPolicy(BaseModel):
             if len(chosen) >= places or rows >= row_budget:
                 return Group(chosen, twins, True)
         return Group(chosen, twins, rows >= self.full_share * row_budget)
+
+
+def row_limit(context: int, kv_rows: int) -> int:
+    """The most that a take may hold. SGLang admits one only if two pages are left beside it."""
+    return min(context, kv_rows - 2)

@@ -22,8 +22,10 @@ from sglang_drama3 import hub, preflight
 from sglang_drama3.api.app import create_app
 from sglang_drama3.api.settings import ApiSettings
 from sglang_drama3.codec.config import CodecConfig
+from sglang_drama3.engine.plan import EngineOptions
 from sglang_drama3.errors import BackendError, CheckpointError
 from sglang_drama3.model.config import ModelConfig
+from sglang_drama3.runtime.admission import row_limit
 from sglang_drama3.runtime.client import PipelineBackend
 from sglang_drama3.runtime.config import ENGINE_STAGE, Drama3ServerConfig
 from sglang_drama3.runtime.placement import placed
@@ -90,7 +92,8 @@ async def run_server(
         def healthy() -> bool:
             return coordinator.running and not server.should_exit
 
-        app = create_app(backend, folder, model_name or _name(config), settings, healthy)
+        name = model_name or _name(config)
+        app = create_app(backend, folder, name, settings, healthy, _take_rows(config))
         if settings.admin_routes:
             app.state.client = Client(coordinator)
             register_admin(app, resolve_admin_api_key())
@@ -190,6 +193,13 @@ async def _stage_death(runner: MultiProcessPipelineRunner) -> None:
 def _name(config: Drama3ServerConfig) -> str:
     """Upstream fills in `name` before --model-path has replaced the preset's."""
     return config.model_path if config.name == hub.DEFAULT_MODEL else config.name
+
+
+def _take_rows(config: Drama3ServerConfig) -> int:
+    """KV rows that the engine sizes itself are never fewer than the context."""
+    args = config.stage_named(ENGINE_STAGE).engine
+    context = args.context_length or EngineOptions().context
+    return row_limit(context, args.max_total_tokens) if args.max_total_tokens else context
 
 
 def _with_stock_flags(

@@ -11,6 +11,7 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang_drama3.engine.plan import Capacity
 from sglang_drama3.errors import RequestError
 from sglang_drama3.model.config import ModelConfig
+from sglang_drama3.runtime.admission import row_limit
 from sglang_drama3.runtime.chunking import Pacer
 from sglang_drama3.takes import Rows, TakeRequest
 
@@ -29,8 +30,7 @@ def checked(request: TakeRequest, config: ModelConfig, capacity: Capacity) -> Ta
         raise RequestError("lead_in", f"must be codes of the shape [{config.codebooks}, frames]")
     if request.max_frames < 1:
         raise RequestError("max_new_tokens", "must be at least 1")
-    # SGLang admits a request only if two pages would be left beside it.
-    limit = min(capacity.context, capacity.kv_rows - 2)
+    limit = row_limit(capacity.context, capacity.kv_rows)
     if len(rows) >= limit:
         raise RequestError(
             "input", f"the prompt has {len(rows)} rows, but this server holds {limit} in a take"

@@ -6,6 +6,7 @@ and so a slow reader need not hold a slot. With another seed it is a redraw.
 """
 
 import time
+from collections.abc import Iterable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -66,13 +67,22 @@ class ChunkSpeaker:
         self._sent_frames = 0
         self._held: AudioChunk | None = None
 
-    async def speak(self, prompt: Prompt) -> Clip | None:
-        """Returns the chunk as later ones should hear it: without silence that was cut."""
-        reason = None
+    async def speak(self, prompt: Prompt, shorter: Iterable[Prompt] = ()) -> Clip | None:
+        """Returns the chunk as later ones should hear it: without silence that was cut.
+
+        A take that fills the engine's context is carried on from the next of the `shorter` prompts.
+        """
+        reason, shorter = None, iter(shorter)
         while reason is None:
             await self._lead.room()
-            end = await self._run(self._next_take(prompt))
-            reason = self._settle(end) if isinstance(end, Verdict) else self._accept(end)
+            take = self._next_take(prompt)
+            room = self._studio.builder.take_rows - len(take.prompt.rows)
+            end = await self._run(replace(take, max_frames=min(take.max_frames, room)))
+            capped = isinstance(end, TakeEnd) and end.finish_reason == "length"
+            if capped and room < take.max_frames and (roomier := next(shorter, None)):
+                prompt = roomier
+            else:
+                reason = self._settle(end) if isinstance(end, Verdict) else self._accept(end)
 
         self._outcome.prompt_tokens += len(prompt.rows)
         self._outcome.cached_tokens += min(self._cached_rows, len(prompt.rows))
@@ -84,6 +94,8 @@ class ChunkSpeaker:
 
     def _next_take(self, prompt: Prompt) -> TakeRequest:
         sampling, frames = self._speech.sampling, self._cap - self._sent_frames
+        if self._held:
+            frames -= self._held.codes.shape[1]
         if self._scene.chunks or self._redraws:
             seed = derive_seed(sampling.seed, self._scene.chunks, self._redraws)
             sampling = replace(sampling, seed=seed)
@@ -156,10 +168,12 @@ class ChunkSpeaker:
         self._outcome.guard.append(GuardEvent(_KINDS[verdict], action, len(earlier), frame))
 
     def _heard(self) -> Codes | None:
+        """The frames that go out before the next one drawn, if that one does."""
         earlier = self._scene.heard
-        if not self._sent:
+        own = [*self._sent, self._held.codes] if self._held else self._sent
+        if not own:
             return earlier
-        heard = self._join(self._sent if earlier is None else [earlier, *self._sent])
+        heard = self._join(own if earlier is None else [earlier, *own])
         return np.ascontiguousarray(heard[:, -self._studio.decoder_reach :])
 
     def _join(self, parts: list[Codes]) -> Codes:

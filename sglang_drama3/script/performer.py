@@ -3,7 +3,7 @@
 import asyncio
 import math
 from array import array
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from sglang_drama3.codec.config import CodecConfig
 from sglang_drama3.errors import BackendError, OverloadedError, RequestError
-from sglang_drama3.prompt.builder import MAX_PROMPT_ROWS, PromptBuilder, PromptTooLongError
+from sglang_drama3.prompt.builder import PromptBuilder, PromptTooLongError
 from sglang_drama3.script.cast import check_line
 from sglang_drama3.script.chunk import ChunkSpeaker, Studio
 from sglang_drama3.script.lead import Lead
+from sglang_drama3.script.length import expected_frames
 from sglang_drama3.script.outcome import Outcome
 from sglang_drama3.script.settings import ScriptSettings
 from sglang_drama3.script.speech import Scene, Speech, first_and_latest
@@ -80,7 +81,7 @@ class Performer:
         opening = builder.build(texts[0], references, takes)
         for text in texts[1:]:
             # A token is a byte or more, and normalisation at most triples the bytes.
-            if len(opening.rows) + 3 * byte_length(text) > MAX_PROMPT_ROWS:
+            if len(opening.rows) + 3 * byte_length(text) > builder.max_rows:
                 builder.build(text, references, takes)
         return texts, opening
 
@@ -128,22 +129,29 @@ class Performance:
         scene, outcome = self._scene, self.outcome
         try:
             for index, text in enumerate(self._texts):
-                prompt = self._prompt(text) if index or scene.takes else self._opening
+                prompts = self._prompts(text) if index or scene.takes else iter([self._opening])
                 speaker = ChunkSpeaker(self._studio, self._speech, text, scene, self._lead, outcome)
-                if take := await speaker.speak(prompt):
+                if take := await speaker.speak(next(prompts), prompts):
                     scene.takes = first_and_latest(scene.takes, take)
                     outcome.takes = first_and_latest(outcome.takes, take)
         finally:
             self._lead.close()
 
-    def _prompt(self, text: str) -> Prompt:
-        """Hears the caller's takes, then as much of the scene as fits."""
+    def _prompts(self, text: str) -> Iterator[Prompt]:
+        """Each hears the caller's takes, and less of the scene than the one before.
+
+        The first hears as much as fits beside the frames that the text should take.
+        """
         builder, references = self._studio.builder, self._speech.references
         given, spoken = self._speech.previous_takes, self._scene.takes
+        cap = self._speech.max_new_tokens or self._studio.settings.max_new_tokens
+        frames = min(cap, expected_frames(text))
         for count in range(len(spoken), 0, -1):
             with suppress(PromptTooLongError):
-                return builder.build(text, references, given + spoken[:count], len(given) + 1)
-        return builder.build(text, references, given)
+                prompt = builder.build(text, references, given + spoken[:count], len(given) + 1)
+                if len(prompt.rows) + frames <= builder.take_rows:
+                    yield prompt
+        yield builder.build(text, references, given)
 
 
 def _decoder_reach(codec: CodecConfig) -> int:

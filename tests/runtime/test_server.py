@@ -8,7 +8,7 @@ import pytest
 
 from sglang_drama3.codec.decoder import StreamDecoder
 from tests.runtime.speech import is_idle, speak
-from tests.servers import wait_until
+from tests.servers import start_server, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -27,6 +27,13 @@ def test_streams_made_together_equal_whole_takes_and_a_lone_decode(server, check
         (lone,) = decoder.launch([(decoder.open(), codes)]).samples()
         assert np.abs(streamed - whole).max() <= 1 and np.abs(streamed - lone).max() <= 1
     wait_until(lambda: is_idle(server))
+
+
+def test_long_text_is_spoken_in_full_in_a_low_context(endless, tmp_path):
+    flags = ["--tts_engine.engine.context_length", 250, "--api.script.chunk_bytes", 20]
+    with start_server(endless, *flags, log=tmp_path / "log") as server:
+        _, outcome = speak(server, input="We go at dawn. " * 4, split_text=True, max_new_tokens=90)
+    assert [chunk["frames"] for chunk in outcome["chunks"]] == [90] * 4
 
 
 @pytest.mark.parametrize("path", ["generate", "pause_generation", "start_profile"])

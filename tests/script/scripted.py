@@ -48,12 +48,13 @@ class ScriptedBackend:
 
     def __init__(self, builder, script, sizes=(2, 8, 16)):
         self._config, self._script, self._sizes = builder.config, script, sizes
+        self._take_rows = builder.take_rows
         self.takes, self.seeds = [], []
         self.running = self.frames = self.encoded = 0
 
     async def generate(self, take):
         self.takes.append(take)
-        assert take.max_frames > 0
+        assert 0 < take.max_frames <= self._take_rows - len(take.prompt.rows)
         seed, rows = take.sampling.seed, take.prompt.rows
         if seed not in self.seeds:
             self.seeds.append(seed)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from sglang_drama3.errors import BackendError, RequestError
+from sglang_drama3.prompt.builder import PromptBuilder
 from sglang_drama3.script.cast import cast
 from sglang_drama3.script.outcome import Outcome, OutcomeStore
 from sglang_drama3.script.settings import ScriptSettings
@@ -84,6 +85,48 @@ async def test_history_gives_way_when_the_prompt_is_full(builder, frames, heard)
     references = (clip("A voice.", frames),)
     result = await perform(builder, ["#" * 130], LONG, references=references)
     assert_prompts(builder, result, references, [[]] + [spoken(result)[:heard]] * 4)
+
+
+@pytest.mark.parametrize(("spare", "heard"), [(0, 1), (-1, 0)])
+async def test_history_leaves_room_for_the_frames_in_a_low_context(
+    builder, checkpoint, spare, heard
+):
+    first = clip(CHUNKS[0], 30)
+    rows = len(builder.build(CHUNKS[1], VOICE, [first]).rows)
+    low = PromptBuilder.load(checkpoint, take_rows=rows + 40 + spare)
+    text = " ".join(CHUNKS[:1] * 5)
+    result = await perform(low, ["#" * 30], text, references=VOICE, max_new_tokens=40)
+    expected = builder.build(CHUNKS[0], VOICE, [first][:heard])
+    assert [len(take.prompt.rows) for take in result.backend.takes[1:]] == [len(expected.rows)] * 4
+    assert (result.pattern, result.outcome.finish_reason) == ("#" * 150, "stop")
+
+
+@pytest.mark.parametrize("cap", [None, 150])
+@pytest.mark.parametrize(
+    "line", ["#" * 160, "#" * 20 + "." * 110 + "#" * 30], ids=["word", "pause"]
+)
+async def test_a_chunk_that_fills_the_context_goes_on_without_history(
+    builder, checkpoint, line, cap
+):
+    texts, options = ["The ferry leaves.", "We are all on it."], {"settings": {"chunk_bytes": 20}}
+    rows = len(builder.build(texts[1], (), [clip(texts[0], 60)]).rows)
+    low = PromptBuilder.load(checkpoint, take_rows=rows + 110)  # past the pause's `kept_frames`
+    result = await perform(low, ["#" * 60, line], " ".join(texts), max_new_tokens=cap, **options)
+    assert (result.pattern, result.events) == ("#" * 60 + line[:cap], [])
+    assert result.outcome.finish_reason == ("length" if cap else "stop")
+    _, cramped, carried = result.backend.takes
+    assert len(cramped.prompt.rows) == rows
+    expected = builder.extend(builder.build(texts[1]), result.outcome.codes[:, 60:170])
+    assert np.array_equal(carried.prompt.rows, expected.rows)
+
+
+async def test_a_chunk_too_long_for_the_context_is_reported_or_refused(builder, checkpoint):
+    rows = len(builder.build("Hello.").rows)
+    low = PromptBuilder.load(checkpoint, take_rows=rows + 20)
+    result = await perform(low, ["#" * 30], "Hello.")
+    assert (result.pattern, result.outcome.finish_reason) == ("#" * 20, "length")
+    with pytest.raises(RequestError, match=f"limit of {rows + 19}"):
+        await make_performer(low, None).prepare(Speech(f"Hello. <soft>{LONG}</soft>"))
 
 
 async def test_a_chunk_without_audio_is_reported_and_not_heard(builder):
