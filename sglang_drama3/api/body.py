@@ -26,7 +26,7 @@ class BodyLimits:
     """Bounds each body, and the sum of those that are held at once."""
 
     def __init__(self, settings: ApiSettings) -> None:
-        self._max_bytes, self.timeout_s = settings.max_body_bytes, settings.reader_timeout_s
+        self.max_bytes, self.timeout_s = settings.max_body_bytes, settings.reader_timeout_s
         self._max_total = max(settings.max_total_body_bytes, settings.max_body_bytes)
         self.held = 0
 
@@ -38,8 +38,8 @@ class BodyLimits:
 
     def check(self, size: int, added: int) -> None:
         """For a body that grows by `added` bytes, to `size`."""
-        if size > self._max_bytes:
-            raise Failure(413, f"the request body is larger than {self._max_bytes} bytes", "body")
+        if size > self.max_bytes:
+            raise Failure(413, f"the request body is larger than {self.max_bytes} bytes", "body")
         if size > _SMALL_BODY_BYTES and self.held + added > self._max_total:
             raise Failure(503, "the server holds too many large requests; try again shortly")
 

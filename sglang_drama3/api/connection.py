@@ -18,7 +18,7 @@ class Connection:
         self.timed_out = False  # the caller took nothing for too long, and was cut off
         # ASGI cannot drop a connection or size its buffers; under uvicorn its transport can.
         owner = getattr(receive, "__self__", None)
-        self._transport: asyncio.Transport | None = getattr(owner, "transport", None)
+        self.transport: asyncio.Transport | None = getattr(owner, "transport", None)
 
     def limit_lead(self) -> None:
         """Keeps the kernel from hiding a stalled reader behind megabytes of unsent audio."""
@@ -30,7 +30,7 @@ class Connection:
 
     async def deliver(self, sending: Awaitable[None]) -> None:
         """Awaits a send, which waits only while the caller has not taken the earlier ones."""
-        if self._transport is not None and not self._transport.get_write_buffer_size():
+        if self.transport is not None and not self.transport.get_write_buffer_size():
             await sending
             return
         try:
@@ -38,13 +38,13 @@ class Connection:
                 await sending
         except TimeoutError:
             self.timed_out = True
-            if self._transport is not None:
-                self._transport.abort()  # close() would wait for the reader to take the rest
+            if self.transport is not None:
+                self.transport.abort()  # close() would wait for the reader to take the rest
                 await asyncio.sleep(0)  # lets the server see that the connection has gone
             raise ClientDisconnect from None
 
     def _set_option(self, level: int, option: int, value: int | bytes) -> None:
-        if self._transport is not None and (own := self._transport.get_extra_info("socket")):
+        if self.transport is not None and (own := self.transport.get_extra_info("socket")):
             with contextlib.suppress(OSError):  # closed already, or not TCP
                 own.setsockopt(level, option, value)
 

@@ -3,6 +3,7 @@
 import hmac
 import re
 import secrets
+from contextlib import closing
 from urllib.parse import parse_qs
 
 from starlette.middleware.cors import CORSMiddleware
@@ -12,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sglang_drama3.api.body import BodyLimits, LimitedBody
 from sglang_drama3.api.connection import Connection
 from sglang_drama3.api.failures import Failure
+from sglang_drama3.api.messages import LimitedMessages
 from sglang_drama3.api.metrics import Metrics
 from sglang_drama3.api.settings import ApiSettings
 
@@ -81,7 +83,9 @@ class Gate:
                 self._metrics.errors.labels(refusal.status).inc()
                 await refusal.response()(scope, receive, send)
             else:
-                await self._app(scope, receive, send)
+                transport = scope["connection"].transport
+                with closing(LimitedMessages(receive, self._bodies, transport)) as messages:
+                    await self._app(scope, messages, send)
             return
 
         request_id = headers.get(b"x-request-id", b"")

@@ -46,7 +46,9 @@ class ApiSettings(BaseModel):
     max_batch_items: int = Field(default=32, ge=1, description="Items in one batch request.")
     max_body_bytes: int = Field(default=64 << 20, ge=1024, description="Larger bodies get 413.")
     max_total_body_bytes: int = Field(
-        default=2 << 30, ge=1024, description="Bodies held at once; more large ones get 503."
+        default=2 << 30,
+        ge=1024,
+        description="Bodies and WebSocket messages held at once; more large ones get 503.",
     )
     reader_timeout_s: float = Field(
         default=60.0, gt=0, description="Seconds that a caller may neither read nor send."

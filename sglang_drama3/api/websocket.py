@@ -166,6 +166,7 @@ class _Session:
     async def _listen(self) -> None:
         done = False
         while True:
+            message = None  # the last may be large, and stops counting once the next is asked for
             try:
                 message = await self._peer.receive()
                 self._active_at = time.monotonic()

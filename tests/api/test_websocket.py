@@ -1,13 +1,17 @@
 import asyncio
 import contextlib
 import json
+import threading
 
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
+from websockets.frames import Frame, Opcode
 from websockets.sync.client import connect
 
-from tests.api.helpers import LONG_TEXT, SPEECH, codes, listen, metric
+from tests.api.helpers import LONG_TEXT, SPEECH, b64, codes, listen, metric, raw_request, sound_file
 from tests.api.scripted import FRAME, tone, wait_until
+
+ROOM = 1 << 20
 
 
 def address(client, query=""):
@@ -167,6 +171,80 @@ def test_too_much_waiting_text_ends_the_session_visibly(scripted):
     with session(scripted.client) as socket:
         send(socket, "input.text", text="a" * 400_000)
         assert receive(socket)["code"] == 413
+
+
+@pytest.fixture
+def tight(start):
+    return start(max_body_bytes=ROOM, max_total_body_bytes=ROOM)
+
+
+def padded(size, kind, **fields):
+    return json.dumps({"type": kind} | fields).ljust(size)
+
+
+def has_room(client, size):
+    """Asks with a stated length alone, which takes no room itself."""
+    with raw_request(client, b"", f"{SPEECH}/none", length=size) as connection:
+        return connection.recv(12) != b"HTTP/1.1 503"
+
+
+def on_the_wire(message):
+    return Frame(Opcode.TEXT, message.encode()).serialize(mask=True)
+
+
+@pytest.mark.parametrize("finishes", [True, False])
+def test_a_message_counts_while_it_arrives(tight, finishes):
+    with session(tight.client) as socket:
+        frame = on_the_wire(padded(ROOM, "input.commit"))
+        socket.socket.sendall(frame[:-1])
+        wait_until(lambda: not has_room(tight.client, ROOM // 2))
+        if finishes:
+            socket.socket.sendall(frame[-1:])
+            assert receive(socket)["type"] == "input.committed"
+            wait_until(lambda: has_room(tight.client, ROOM))
+    wait_until(lambda: has_room(tight.client, ROOM))
+
+
+@pytest.mark.parametrize("unsent", [0, 1], ids=["whole", "unfinished"])
+def test_a_message_without_room_ends_its_own_session_alone(tight, unsent):
+    with session(tight.client) as first, session(tight.client) as second:
+        frame = on_the_wire(padded(ROOM, "input.commit"))
+        first.socket.sendall(frame[:-1])
+        wait_until(lambda: not has_room(tight.client, ROOM // 4 + 1))
+        other = on_the_wire(padded(ROOM, "input.commit"))
+        second.socket.sendall(other[: len(other) - unsent])
+        error = receive(second)
+        assert (error["type"], error["code"]) == ("error", 503) and "large" in error["message"]
+        with pytest.raises(ConnectionClosed):
+            receive(second)
+        assert second.close_code == 1013
+
+        with session(tight.client) as small:
+            for _ in range(20):
+                small.send(padded(200_000, "input.commit"))
+            assert {receive(small)["type"] for _ in range(20)} == {"input.committed"}
+        first.socket.sendall(frame[-1:])
+        assert receive(first)["type"] == "input.committed"
+        wait_until(lambda: has_room(tight.client, ROOM))
+
+
+def test_a_config_counts_until_its_clips_are_encoded(tight, monkeypatch):
+    encoding, finish, encode = threading.Event(), threading.Event(), tight.backend.encode
+
+    async def slow_encode(samples):
+        encoding.set()
+        await asyncio.to_thread(finish.wait, 60)
+        return await encode(samples)
+
+    monkeypatch.setattr(tight.backend, "encode", slow_encode)
+    with connect(address(tight.client)) as socket:
+        socket.send(padded(ROOM, "session.config", ref_audio=b64(sound_file())))
+        assert encoding.wait(60)
+        room_meanwhile = has_room(tight.client, ROOM // 2)
+        finish.set()
+        assert not room_meanwhile
+        assert receive(socket)["type"] == "session.configured"
+        wait_until(lambda: has_room(tight.client, ROOM))
 
 
 def test_an_idle_session_is_timed_out(strict):
