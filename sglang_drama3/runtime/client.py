@@ -45,6 +45,14 @@ class PipelineBackend:
             raise BackendError(f"the stages gave no figures: {error!r}") from error
         return {name: value for each in reply["results"] for name, value in each["data"].items()}
 
+    async def running_calls(self, timeout_s: float) -> list[str] | None:
+        """The device calls that are under way, or None if the stages do not say."""
+        try:
+            reply = await self._coordinator.admin(wire.CALLS_ACTION, timeout_s=timeout_s)
+        except (RuntimeError, TimeoutError):
+            return None
+        return [call for each in reply["results"] for call in each["data"].get("calls", ())]
+
     @contextlib.asynccontextmanager
     async def _request(
         self, params: dict[str, Any], stage: str | None = None

@@ -105,6 +105,8 @@ class Drama3ServerConfig(PipelineConfig):
     # "auto" is the GPU. Without one it is the CPU, but only for a small local checkpoint.
     device: Literal["auto", "cuda", "cpu"] = "auto"
     drain_timeout_s: float = Field(default=60.0, ge=0)  # for open requests, after SIGTERM
+    # A step or codec call that lasts this long counts as a dead stage. None: by the device.
+    hang_timeout_s: float | None = Field(default=None, gt=0)
     api: ApiSettings = Field(default_factory=ApiSettings)
     # The engine sizes its pools from the free memory, so stages share a GPU without budgets.
     placement: PlacementConfig = Field(

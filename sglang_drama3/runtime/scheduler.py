@@ -28,6 +28,7 @@ from sglang_drama3.runtime.config import VOCODER_STAGE
 from sglang_drama3.runtime.planner import Planner
 from sglang_drama3.runtime.standins import scheduler_arguments
 from sglang_drama3.runtime.take import Take, checked
+from sglang_drama3.runtime.watchdog import Calls
 from sglang_drama3.takes import Codes, FinishReason, TakeEnd
 
 if TYPE_CHECKING:
@@ -76,6 +77,7 @@ class EngineScheduler(OmniScheduler):
         self._collected_at: float | None = None  # None after a pause in the work
         self._step_s = 0.0
         self._counts = dict.fromkeys(_COUNTERS, 0)
+        self._device_calls = Calls("engine call")
         arguments = scheduler_arguments(engine.capacity, engine.config.vocab_size)
         super().__init__(**arguments, enable_overlap=True)
         self._planner = Planner(self.tree_cache, self._takes)
@@ -136,7 +138,8 @@ class EngineScheduler(OmniScheduler):
 
     def _launch(self, batch: ScheduleBatch) -> tuple[Any, list[Take]]:
         plan, drawing = self._planner.plan(batch)
-        step = self._engine.launch(plan)
+        with self._device_calls:
+            step = self._engine.launch(plan)
         self._counts["steps"] += 1
         self._counts["mixed_steps"] += bool(plan.pieces)
         for req, piece in zip(batch.reqs, plan.pieces, strict=False):
@@ -166,7 +169,8 @@ class EngineScheduler(OmniScheduler):
         if self._in_flight is None:
             return
         (step, drawing), self._in_flight = self._in_flight, None
-        rows = step.rows()
+        with self._device_calls:
+            rows = step.rows()
         now = time.monotonic()
         if self._collected_at is not None:
             self._step_s += _STEP_SMOOTHING * (now - self._collected_at - self._step_s)
@@ -337,6 +341,8 @@ class EngineScheduler(OmniScheduler):
     def admin(self, action: str, payload: Mapping[str, Any] | None = None) -> dict[str, Any]:
         if action == wire.STATS_ACTION:
             return {"data": self.stats()}
+        if action == wire.CALLS_ACTION:
+            return {"data": {"calls": self._device_calls.running()}}
         if action not in _ADMIN_ACTIONS:
             error = f"sglang-drama3 does not support {action}"
             return {"success": False, "message": error, "error": error}

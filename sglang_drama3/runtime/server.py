@@ -25,6 +25,7 @@ from sglang_drama3.codec.config import CodecConfig
 from sglang_drama3.engine.plan import EngineOptions
 from sglang_drama3.errors import BackendError, CheckpointError
 from sglang_drama3.model.config import ModelConfig
+from sglang_drama3.runtime import watchdog
 from sglang_drama3.runtime.admission import row_limit
 from sglang_drama3.runtime.client import PipelineBackend
 from sglang_drama3.runtime.config import ENGINE_STAGE, Drama3ServerConfig
@@ -67,7 +68,7 @@ async def run_server(
     tts_batch_max_items: int = launcher.DEFAULT_TTS_BATCH_MAX_ITEMS,
     skip_server_warmup: bool = False,
 ) -> None:
-    """Takes upstream's arguments. Returns after a drain, and raises if a stage dies."""
+    """Takes upstream's arguments. Returns after a drain, and raises if a stage dies or hangs."""
     if enable_realtime or client_kwargs:
         raise ValueError("sglang-drama3 supports neither enable_realtime nor client_kwargs")
     settings = _with_stock_flags(
@@ -82,10 +83,12 @@ async def run_server(
     folder = hub.resolve(config.model_path)
     model = _checked_model(folder)
     runner = await _start_stages(config.model_copy(update={"model_path": str(folder)}))
-    watchers = [asyncio.create_task(w) for w in (_stage_death(runner), runner.wait_failed())]
+    coordinator = runner.coordinator
+    backend = PipelineBackend(coordinator)
+    usual_s = watchdog.CPU_TIMEOUT_S if gpu is None else watchdog.GPU_TIMEOUT_S
+    hang = _stage_hang(runner, backend, config.hang_timeout_s or usual_s)
+    watchers = [asyncio.create_task(w) for w in (_stage_death(runner), hang, runner.wait_failed())]
     try:
-        coordinator = runner.coordinator
-        backend = PipelineBackend(coordinator)
         if not skip_server_warmup:
             await warm_up(backend, model)
 
@@ -187,6 +190,19 @@ async def _stage_death(runner: MultiProcessPipelineRunner) -> None:
             loop.remove_reader(process.sentinel)
     error = BackendError(f"the worker process {ended[0]} died")
     await coordinator.fail_pending_requests(error)
+    raise error
+
+
+async def _stage_hang(
+    runner: MultiProcessPipelineRunner, backend: PipelineBackend, limit_s: float
+) -> None:
+    """Fails all requests first, since a process that is stuck in the driver may be slow to die."""
+    call = await watchdog.until_hang(backend.running_calls, limit_s)
+    error = BackendError(f"a stage hung: {call} took over {limit_s:g} s (hang_timeout_s)")
+    await runner.coordinator.fail_pending_requests(error)
+    for group in runner.groups:
+        for process in group.processes:
+            process.kill()
     raise error
 
 

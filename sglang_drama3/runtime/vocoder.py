@@ -14,6 +14,7 @@ from sglang_omni.proto import StagePayload
 from sglang_omni.scheduling.message import IncomingMessage, OutgoingMessage, put_messages
 
 from sglang_drama3.runtime import wire
+from sglang_drama3.runtime.watchdog import Calls
 from sglang_drama3.takes import Codes
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ class VocoderScheduler:
         self._encode_thread = ThreadPoolExecutor(1, "encode")
         self._encodes: dict[str, Future[None]] = {}
         self._calls = self._frames = self._encoded = 0
+        self._decoding, self._encoding = Calls("codec call"), Calls("clip encode")
         self._more_coming = False
         self._running = True
 
@@ -83,6 +85,8 @@ class VocoderScheduler:
     def admin(self, action: str, payload: Any = None) -> dict[str, Any]:
         if action == wire.STATS_ACTION:
             return {"data": self.stats()}
+        if action == wire.CALLS_ACTION:
+            return {"data": {"calls": self._decoding.running() + self._encoding.running()}}
         return {"data": {"skipped": True, "unsupported": True}}
 
     def stats(self) -> dict[str, float]:
@@ -105,7 +109,8 @@ class VocoderScheduler:
         batch = self._next_batch()
         if not batch:
             return False
-        self._decode(batch)
+        with self._decoding:
+            self._decode(batch)
         for request_id, _ in batch:
             self._settle(request_id)
         return True
@@ -191,7 +196,8 @@ class VocoderScheduler:
     def _encode(self, payload: StagePayload) -> None:
         """Runs on the encode thread. A failure, such as lack of memory, fails this clip alone."""
         try:
-            codes = self._encoder.encode(wire.unpack_array(payload.request.params["samples"]))
+            with self._encoding:
+                codes = self._encoder.encode(wire.unpack_array(payload.request.params["samples"]))
             payload.data = wire.pack_array(codes.astype(np.int32, copy=False))
             self._encoded += 1
             message = OutgoingMessage(payload.request_id, "result", payload)

@@ -10,6 +10,7 @@ from sglang_drama3.errors import BackendError, OverloadedError, RequestError
 from sglang_drama3.takes import Prompt, Sampling, TakeRequest
 
 STATS_ACTION = "drama3_stats"
+CALLS_ACTION = "drama3_calls"
 _REQUEST_ERROR = "Drama 3 request: "
 _OVERLOADED = "The request queue is full."
 

@@ -1,7 +1,9 @@
-"""Disconnects, SIGTERM and the death of a stage. Each test ends the server that it starts."""
+"""Disconnects, SIGTERM, and a stage that dies or hangs. Each test ends the server it starts."""
 
 import os
 import signal
+import sys
+import time
 
 import httpx
 import psutil
@@ -55,3 +57,23 @@ def test_a_dead_stage_breaks_open_streams_and_ends_the_server(endless, tmp_path)
         assert health(server) != 200
         assert server.process.wait(60) == 1 and "died" in server.log_tail()
         assert len(stages) == 2 and not any(stage.is_running() for stage in stages)
+
+
+def test_a_step_that_hangs_counts_as_a_dead_stage_and_idleness_does_not(endless, tmp_path):
+    limit_s, hang = 8, tmp_path / "hang"
+    command = [sys.executable, "-m", "tests.runtime.hanging_script", "serve"]
+    options = {"log": tmp_path / "log", "command": command, "env": {"HANG_FILE": str(hang)}}
+    with start_server(endless, "--hang_timeout_s", limit_s, **options) as server:
+        stages = workers(server)
+        time.sleep(1.5 * limit_s)
+        assert health(server) == 200
+        with open_stream(server, max_new_tokens=2000) as reply:
+            chunks = reply.iter_bytes()
+            next(chunks)
+            hang.touch()
+            with pytest.raises(httpx.RemoteProtocolError):
+                list(chunks)
+        assert health(server) != 200
+        assert server.process.wait(60) == 1
+        assert "serve: a stage hung: engine call" in server.log_tail()
+        assert len(stages) == 1 and not stages[0].is_running()
