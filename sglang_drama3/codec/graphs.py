@@ -13,6 +13,7 @@ from torch import Tensor
 from drama3_kernels.codec import fast
 from drama3_kernels.codec.frames import MAX_CHUNK, Chunk, fill_table
 from drama3_kernels.launch import compile_only
+from sglang_drama3.capturing import capturing
 from sglang_drama3.codec.network import DecoderNetwork
 from sglang_drama3.codec.runner import Call, count_frames
 from sglang_drama3.codec.selfcheck import check_kernels
@@ -116,11 +117,7 @@ class GraphRunner:
         return self._network.synthesize(fast, self.state, self._table[:frames], x)
 
     def _capture(self, work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-        graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(self._pool, capture_error_mode="thread_local")
-        try:
+        with capturing(self._stream, self._pool) as graph:
             result = work()
-        finally:
-            graph.capture_end()
         graph.replay()  # the first replay is slow; with an empty table it changes no state
         return graph, result

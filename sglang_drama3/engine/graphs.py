@@ -1,19 +1,23 @@
-"""Runs steps on a GPU: one upload, one graph replay and one download each."""
+"""Runs steps on a GPU: an upload, three graph replays and a download each.
+
+A step's tail runs on a second stream, beside the next step's backbone. Each fills the gaps between
+the other's kernels.
+"""
 
 from collections.abc import Callable
-from functools import partial
 from itertools import cycle
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from drama3_kernels.launch import compile_only
+from sglang_drama3.capturing import capturing
 from sglang_drama3.engine.pending import PendingStep
 from sglang_drama3.engine.plan import StepPlan
 from sglang_drama3.engine.pools import Pools
 from sglang_drama3.engine.shapes import Shape, exact_shape
-from sglang_drama3.engine.tables import table_layout
+from sglang_drama3.engine.tables import TableLayout, table_layout
 from sglang_drama3.engine.uploads import Uploader
 from sglang_drama3.model.forward import Model
 
@@ -23,48 +27,49 @@ _STEPS_IN_FLIGHT = 4
 def capture(
     stream: torch.cuda.Stream, run: Callable[[], None], pool: Any = None
 ) -> torch.cuda.CUDAGraph:
-    """Unlike `torch.cuda.graph`, never waits for the device, which other threads may be using."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(stream):
-        torch.cuda.current_blas_handle()  # sets cuBLAS up for this stream, which a capture cannot
-        graph.capture_begin(pool, capture_error_mode="thread_local")
-        try:
-            run()
-        finally:
-            graph.capture_end()
+    with capturing(stream, pool) as graph:
+        run()
     return graph
+
+
+class _Graphs(NamedTuple):
+    backbone: torch.cuda.CUDAGraph
+    neck: torch.cuda.CUDAGraph
+    tail: torch.cuda.CUDAGraph
+    drawn: Tensor
 
 
 class GraphRunner:
     def __init__(self, model: Model, pools: Pools, shapes: list[Shape]) -> None:
         """Compiles the kernels of every shape. `capture` must follow before any launch."""
         embeddings, device = model.weights.embeddings, pools.slot_table.device
-        layouts = {shape: table_layout(shape, len(embeddings.codes)) for shape in shapes}
-        self._model, self._stream = model, torch.cuda.Stream(device, priority=-1)
-        self._tables = pools.slot_table.new_zeros(max(each.words for each in layouts.values()))
-        self._batches = {
-            s: each.batch(self._tables, pools.slot_table) for s, each in layouts.items()
-        }
-        self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
-        size = pools.capacity.max_running, 1 + len(embeddings.codes)
+        self._model, self._slot_table = model, pools.slot_table
+        self._layouts = {shape: table_layout(shape, len(embeddings.codes)) for shape in shapes}
+        # Both go before the codec.
+        self._stream, self._tail_stream = (torch.cuda.Stream(device, priority=-1) for _ in range(2))
+        words = max(layout.words for layout in self._layouts.values())
+        self._tables, self._tower_tables = (pools.slot_table.new_zeros(words) for _ in range(2))
+        self._graphs: dict[Shape, _Graphs] = {}
+        size = max(shape.draws for shape in shapes), 1 + len(embeddings.codes)
         self._ring = cycle(
             [
                 (Uploader(pools, embeddings), _pinned(size), torch.cuda.Event())
                 for _ in range(_STEPS_IN_FLIGHT)
             ]
         )
+        self._neck_ended = torch.cuda.Event()
+        self._previous = StepPlan(), torch.cuda.Event()
         with compile_only():
             sample = model.sample()
-            for batch in self._batches.values():
-                sample.step(batch)
+            for layout in self._layouts.values():
+                sample.step(layout.batch(self._tables, self._slot_table))
 
     def capture(self) -> None:
-        pool = torch.cuda.graph_pool_handle()
+        pools = torch.cuda.graph_pool_handle(), torch.cuda.graph_pool_handle()
         self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
         # Largest first, so that the rest reuse its memory.
-        for shape in sorted(self._batches, reverse=True):
-            run = partial(self._model.step, self._batches[shape])
-            self._graphs[shape] = capture(self._stream, run, pool)
+        for shape in sorted(self._layouts, reverse=True):
+            self._graphs[shape] = self._capture(self._layouts[shape], *pools)
         # The first replay uploads a graph. A step of nothing but padding changes no state.
         for shape in self._graphs:
             self.launch(StepPlan(), shape).rows()
@@ -72,17 +77,44 @@ class GraphRunner:
     def launch(self, plan: StepPlan, shape: Shape | None = None) -> PendingStep:
         if shape is None:
             needed = exact_shape(plan)
-            shape = next((each for each in self._batches if each.holds(needed)), None)
+            shape = next((each for each in self._layouts if each.holds(needed)), None)
             if shape is None:
                 raise ValueError(f"a step of {needed} exceeds the engine's capacity")
-        uploader, drawn, event = next(self._ring)
-        event.synchronize()
+        graphs, (uploader, drawn, ended) = self._graphs[shape], next(self._ring)
+        (previous, previous_ended), self._previous = self._previous, (plan, ended)
+        ended.synchronize()
         with torch.cuda.stream(self._stream):
+            if plan.rewrites_slots_of(previous):
+                self._stream.wait_event(previous_ended)
             draws = uploader.upload(plan, shape, self._tables)
-            self._graphs[shape].replay()
-            drawn[: shape.draws].copy_(self._batches[shape].drawn, non_blocking=True)
-            event.record(self._stream)
-        return PendingStep(drawn.numpy()[:draws], event)
+            graphs.backbone.replay()
+            self._stream.wait_event(previous_ended)
+            graphs.neck.replay()
+            self._neck_ended.record(self._stream)
+        with torch.cuda.stream(self._tail_stream):
+            self._tail_stream.wait_event(self._neck_ended)
+            graphs.tail.replay()
+            drawn[: shape.draws].copy_(graphs.drawn, non_blocking=True)
+            ended.record(self._tail_stream)
+        return PendingStep(drawn.numpy()[:draws], ended)
+
+    def _capture(self, layout: TableLayout, backbone_pool: Any, tower_pool: Any) -> _Graphs:
+        """The tower shares nothing with a backbone that runs beside it.
+
+        It has its own copy of the tables, its own memory pool and, by being captured on another
+        stream, its own cuBLAS workspace.
+        """
+        model, words = self._model, layout.words
+        batch = layout.batch(self._tables, self._slot_table)
+        copy = layout.batch(self._tower_tables, self._slot_table)
+        with capturing(self._stream, backbone_pool) as backbone:
+            stream = model.backbone(batch, model.sampler(batch))
+        with capturing(self._tail_stream, tower_pool) as neck:
+            self._tower_tables[:words].copy_(self._tables[:words])
+            stream = model.neck(stream, copy, model.sampler(copy))
+        with capturing(self._tail_stream, tower_pool) as tail:
+            model.tail(stream, copy, model.sampler(copy))
+        return _Graphs(backbone, neck, tail, copy.drawn)
 
 
 def _pinned(size: tuple[int, int]) -> Tensor:

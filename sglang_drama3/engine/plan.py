@@ -74,3 +74,10 @@ class StepPlan:
     pieces: tuple[PromptPiece, ...] = ()
     # (slot, pages): the slot's first rows now live in these pages. Applied before the pass.
     remaps: tuple[tuple[int, NDArray[np.int32]], ...] = ()
+
+    def rewrites_slots_of(self, earlier: "StepPlan") -> bool:
+        """Whether uploading this changes the settings or pages of a slot that `earlier` ran."""
+        rewritten = {*(piece.slot for piece in self.pieces), *(slot for slot, _ in self.remaps)}
+        return bool(rewritten) and not rewritten.isdisjoint(
+            [*earlier.decode_slots.tolist(), *(piece.slot for piece in earlier.pieces)]
+        )

@@ -27,8 +27,11 @@ class Model:
 
     def step(self, batch: Batch) -> None:
         """Reads the batch's rows and samples the next one of each drawing sequence."""
+        self.forward(batch, self.sampler(batch))
+
+    def sampler(self, batch: Batch) -> Draw:
         vocabulary = self.weights.embeddings.vocabulary
-        self.forward(batch, lambda logits, book: self.ops.draw(logits, batch, book, vocabulary))
+        return lambda logits, book: self.ops.draw(logits, batch, book, vocabulary)
 
     def sample(self) -> "Model":
         """A few of the layers, which between them launch every kernel that the whole model does."""
@@ -43,33 +46,53 @@ class Model:
         return replace(self, weights=weights, memories=memories)
 
     def forward(self, batch: Batch, draw: Draw) -> None:
+        self.tail(self.neck(self.backbone(batch, draw), batch, draw), batch, draw)
+
+    def backbone(self, batch: Batch, draw: Draw) -> Stream:
+        """Draws the token. It needs nothing of the previous step's `tail`."""
         ops, weights = self.ops, self.weights
         stream = ops.embed(batch, weights.embeddings)
         for layer, memory in zip(weights.backbone, self.memories, strict=False):
             stream = self._mix(stream, layer.mixer, memory, batch)
             stream = ops.moe(stream, layer.moe_norm, layer.moe, batch)
         draw(ops.logits(stream, weights.final_norm, weights.token_head, batch), 0)
-        self._tower(stream, batch, draw)
+        return stream
 
-    def _tower(self, stream: Stream, batch: Batch, draw: Draw) -> None:
-        ops, weights, final = self.ops, self.weights, self.weights.final_norm
-        memories = self.memories[len(weights.backbone) :]
-        for layer, memory in zip(weights.tower, memories, strict=True):
+    def neck(self, stream: Stream, batch: Batch, draw: Draw) -> Stream:
+        """The tower's first layers, up to the last code that the backbone hears."""
+        return self._tower(stream, batch, draw, range(self._neck_layers))
+
+    def tail(self, stream: Stream, batch: Batch, draw: Draw) -> None:
+        """The rest of the tower."""
+        self._tower(stream, batch, draw, range(self._neck_layers, len(self.weights.tower)))
+
+    @property
+    def _neck_layers(self) -> int:
+        heard = self.weights.embeddings.backbone_codebooks
+        return 1 + sum(layer.label_codebook < heard for layer in self.weights.tower[1:])
+
+    def _tower(self, stream: Stream, batch: Batch, draw: Draw, layers: range) -> Stream:
+        ops, weights = self.ops, self.weights
+        for index in layers:
+            layer, memory = weights.tower[index], self.memories[len(weights.backbone) + index]
             hidden, table = layer.hidden_norm, layer.table
-            if layer is weights.tower[0]:
+            if index == 0:
                 both = ops.tower_input(
-                    stream, final, hidden, layer.label_norm, table, batch, weights.embeddings
-                )
+                    stream, weights.final_norm, hidden, layer.label_norm, table, batch,
+                    weights.embeddings,
+                )  # fmt: skip
                 stream = ops.accumulate(None, both, layer.entry)
             else:
+                final = weights.tower[index - 1].final_norm
                 labels = batch.labels[:, layer.label_codebook]
                 stream = ops.tower_step(stream, final, hidden, layer.entry, table, labels)
             stream = self._mix(stream, layer.mixer, memory, batch)
             residual, inner = ops.project(stream, layer.ffn_norm, layer.ffn_up, True)
-            stream, final = ops.accumulate(residual, inner, layer.ffn_down), layer.final_norm
+            stream = ops.accumulate(residual, inner, layer.ffn_down)
             if layer.head is not None:
-                logits = ops.logits(stream, final, layer.head[: self.legal_codes], batch)
+                logits = ops.logits(stream, layer.final_norm, layer.head[: self.legal_codes], batch)
                 draw(logits, layer.label_codebook + 1)
+        return stream
 
     def _mix(self, stream: Stream, mixer: Mixer, memory: Memory, batch: Batch) -> Stream:
         ops = self.ops

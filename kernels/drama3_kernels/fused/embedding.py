@@ -48,11 +48,11 @@ def _embed(
     tl.store(out + index * WIDTH + column, x * tl.where(audio, HEARD**-0.5, 1.0), inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["draws"])
 def _tower_input(
     out, final_gain, hidden_gain, label_gain, final_eps, hidden_eps, label_eps, label_table,
-    code_table, rows, labels, START: tl.constexpr, CODES: tl.constexpr, BOOKS: tl.constexpr,
-    HEARD: tl.constexpr, EARLY: tl.constexpr,
+    code_table, rows, labels, decode_slots, slot_table, slot_stride, draws, START: tl.constexpr,
+    CODES: tl.constexpr, BOOKS: tl.constexpr, HEARD: tl.constexpr, EARLY: tl.constexpr,
     residual, pending, part_size, PARTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     index, column = tl.program_id(0), tl.arange(0, BLOCK)
@@ -61,9 +61,11 @@ def _tower_input(
     hidden_gains = tl.load(hidden_gain + column, inside, 0.0)
     label_gains = tl.load(label_gain + column, inside, 0.0)
     hand_over(EARLY)
-    row = rows + index * (1 + BOOKS)
+    row, slot = rows + index * (1 + BOOKS), tl.load(decode_slots + index, index < draws, 0)
     token = tl.load(row)
     audio = (token >= START) & (token < START + CODES)
+    if slot > 0:
+        row = slot_table + slot * slot_stride + SLOT_ROW
     label = tl.load(label_table + tl.load(labels + index * BOOKS) * WIDTH + column, inside, 0.0)
     label += _sum_codes(row, code_table, column, inside & audio, HEARD, BOOKS, CODES, WIDTH)
     x = stream_sum(residual, pending, part_size, index * WIDTH + column, inside, PARTS)
@@ -104,6 +106,7 @@ def tower_input(
     launch(
         _tower_input, (rows,), out, final.gain, hidden.gain, label_norm.gain, final.eps,
         hidden.eps, label_norm.eps, label_table, tables.codes, batch.rows, batch.labels,
+        batch.decode_slots, batch.slot_table, batch.slot_table.stride(0), len(batch.decode_slots),
         *_sizes(tables), rows == 1, **stream_arguments(stream),
     )  # fmt: skip
     return out

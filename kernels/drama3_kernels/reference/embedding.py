@@ -38,8 +38,13 @@ def tower_input(
     batch: Batch,
     tables: Embeddings,
 ) -> Tensor:
-    """[T, 2 D] for the first tower layer, which also hears the codes that the backbone does not."""
-    rest = _sum_codes(batch.rows, tables, 1 + tables.backbone_codebooks, len(tables.codes))
+    """[T, 2 D] for the first tower layer, which also hears the codes that the backbone does not.
+
+    A decode row's come from its slot, since they may have been drawn after `embed` ran.
+    """
+    slots, rows = batch.decode_slots[batch.decode_slots > 0], batch.rows.clone()
+    rows[: len(slots)] = batch.slot_table[slots, SLOT_ROW : SLOT_ROW + rows.shape[1]]
+    rest = _sum_codes(rows, tables, 1 + tables.backbone_codebooks, len(tables.codes))
     label = label_table[batch.labels[:, 0]] + rest * _is_audio(batch.rows, tables)
     state = normalize(normalize(total(stream), final), hidden)
     return torch.cat([normalize(label, label_norm), state], 1)
