@@ -81,7 +81,8 @@ class DeltaNetState(NamedTuple):
     # Each value head keeps its own copy of q and k, so that no two programs share a write.
     history: Tensor  # [states, value heads, taps - 1, 2 * key dim + value dim]
     # Outer products that fused decode steps have not yet added to `memory`; the reference defers
-    # none. The row at position p leaves its key and its change in entry p % DEFERRED.
+    # none. The row at position p leaves its key and its change in entry p % DEFERRED. The row
+    # that takes entry 0 first adds them all.
     updates: Tensor  # [states, value heads, DEFERRED, key dim + value dim]
     weights: Tensor  # [states, value heads, 2 * DEFERRED] float32: each entry's, then `memory`'s
 

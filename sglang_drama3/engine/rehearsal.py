@@ -67,7 +67,9 @@ class Rehearsal:
         pages = np.split(rng.permutation(sum(lengths)).astype(np.int32) + 1, np.cumsum(lengths))
         slots = rng.permutation(len(lengths) + 1).astype(np.int32) + 1
         deferred = torch.zeros(1 + capacity.max_running + capacity.snapshots)
-        deferred[slots[: len(decodes)].tolist()] = torch.tensor(decodes).float() % DEFERRED
+        deferred[slots[: len(decodes)].tolist()] = (
+            torch.tensor(decodes).float() - 1
+        ) % DEFERRED + 1
         for mixer, memory in zip(model.weights.mixers, pools.memories, strict=True):
             if isinstance(mixer.core, DeltaNetWeights) and isinstance(memory, DeltaNetState):
                 _make_consistent(memory, mixer.core, deferred)

@@ -8,7 +8,7 @@ from drama3_kernels.fused import tiles
 from drama3_kernels.fused.deltanet_decode import deltanet_decode
 from drama3_kernels.fused.deltanet_prompt import convolve_chunks, scan_chunks, solve_chunks
 from drama3_kernels.launch import launch, require_power_of_two
-from drama3_kernels.operands import DeltaNetState, DeltaNetWeights
+from drama3_kernels.operands import DEFERRED, DeltaNetState, DeltaNetWeights
 
 _CONVOLVED_ROWS = 32
 
@@ -24,12 +24,11 @@ def deltanet(u: Tensor, weights: DeltaNetWeights, state: DeltaNetState, batch: B
         (weights.key_heads, heads, dim),
     )
 
-    tile = tiles.pick("deltanet", dim, dim, draws)
-    warps = max(tile.warps, 2 * state.memory.element_size())  # a head must fit the registers
+    tile = tiles.pick("recurrence", dim, dim, draws)
+    rows = max(16, dim // DEFERRED, tile.outputs * 2 // state.memory.element_size())
     launch(
         deltanet_decode, (heads, draws), out, u, *state, batch.decode_slots, batch.positions,
-        *gates, *weights.norm, *sizes, tile.outputs, len(u) == 1, num_warps=warps,
-        num_stages=1,
+        *gates, *weights.norm, *sizes, rows, tile.depth, len(u) == 1, **tile.options,
     )  # fmt: skip
 
     if batch.has_prompts:

@@ -1,50 +1,69 @@
 """One DeltaNet step: convolution, recurrence and gated norm, one program a head and row.
 
 A step changes the memory by one outer product. It is set aside, and only every DEFERRED steps is
-the memory rewritten, which saves 40% of the traffic.
+the memory rewritten, as it is being read. That saves 40% of the traffic.
 """
 
 import triton
 import triton.language as tl
 
 from drama3_kernels.fused.deltanet_parts import DEFERRED, KEPT, L2_EPS, log_decay, part_start
-from drama3_kernels.fused.primitives import dot, silu
+from drama3_kernels.fused.primitives import computed_once, dot, prefetch, silu
 from drama3_kernels.launch import release, wait
 
 
 @triton.jit
-def _take(x, index):
-    """Row `index` of a small matrix."""
-    return tl.sum(tl.where(tl.arange(0, x.shape[0])[:, None] == index, x, 0.0), 0)
+def _add_each(a, b, c, x, y, z):
+    return a + x, b + y, c + z
 
 
 @triton.jit
-def _settle(memory, updates, weights, DIM: tl.constexpr, BLOCK: tl.constexpr):
-    """Folds a head's updates into its memory."""
-    dtype: tl.constexpr = memory.dtype.element_ty
-    lane, entry = tl.arange(0, DIM), tl.arange(0, 2 * DEFERRED)
-    used = entry < DEFERRED
-    keys = tl.load(updates + entry[:, None] * 2 * DIM + lane[None, :], used[:, None], 0.0)
-    shares, own = tl.load(weights + entry, used, 0.0), tl.load(weights + DEFERRED)
-    for first in range(0, DIM, BLOCK):
-        row = first + tl.arange(0, BLOCK)[:, None]
-        changes = tl.load(updates + entry[None, :] * 2 * DIM + DIM + row, used[None, :], 0.0)
-        cells = memory + row * DIM + lane[None, :]
-        old = tl.load(cells).to(tl.float32) * own
-        changes = (changes.to(tl.float32) * shares[None, :]).to(dtype)
-        tl.store(cells, dot(changes, keys, old))
-    tl.debug_barrier()
-    tl.store(weights + entry, tl.where(entry == DEFERRED, 1.0, 0.0))
+def _begin_convolution(past, taps, CHANNELS: tl.constexpr, DIM: tl.constexpr):
+    """What earlier inputs contribute, the tap of the new one, and the inputs that stay."""
+    older, old = tl.load(past + 3 * DIM), tl.load(past + 6 * DIM)
+    total = tl.load(past).to(tl.float32) * tl.load(taps)
+    total += older.to(tl.float32) * tl.load(taps + CHANNELS)
+    total += old.to(tl.float32) * tl.load(taps + 2 * CHANNELS)
+    return total, tl.load(taps + 3 * CHANNELS), older, old
+
+
+@triton.jit
+def _end_convolution(begun, new):
+    return computed_once(silu(begun[0] + new.to(tl.float32) * begun[1]))
+
+
+@triton.jit
+def _shift_history(past, begun, new, DIM: tl.constexpr):
+    tl.store(past, begun[2])
+    tl.store(past + 3 * DIM, begun[3])
+    tl.store(past + 6 * DIM, new)
+
+
+@triton.jit
+def _load_block(memory, updates, used, first, DIM: tl.constexpr, BLOCK: tl.constexpr):
+    """BLOCK rows of the memory, and the deferred changes to them, one to a column."""
+    row, entry = first + tl.arange(0, BLOCK)[:, None], tl.arange(0, 2 * DEFERRED)[None, :]
+    cells = tl.load(memory + row * DIM + tl.arange(0, DIM)[None, :])
+    return cells, tl.load(updates + entry * 2 * DIM + DIM + row, used[None, :], 0.0)
+
+
+@triton.jit
+def _join_blocks(columns, DIM: tl.constexpr):
+    """A vector from its blocks, which fill the first columns. The other columns are zero."""
+    return tl.sum(tl.reshape(tl.trans(columns), (columns.numel // DIM, DIM)), 0)
 
 
 @triton.jit
 def deltanet_decode(
     out, u, memory, history, updates, weights, decode_slots, positions, conv, decay_rate, dt_bias,
     gain, eps, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
-    BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    BLOCK: tl.constexpr, AHEAD: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    """Reads the memory BLOCK rows at a time, and asks for the first AHEAD rows at once."""
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
     GATES: tl.constexpr = CHANNELS + HEADS * DIM
+    dtype: tl.constexpr = memory.dtype.element_ty
+    tl.static_assert(BLOCK * DEFERRED >= DIM)
     if EARLY:
         release()
     head, row = tl.program_id(0), tl.program_id(1)
@@ -54,57 +73,69 @@ def deltanet_decode(
         memory += state * DIM * DIM
         updates += state * DEFERRED * 2 * DIM
         weights += state * 2 * DEFERRED
-
-        # q, k, v and z as the four rows of one matrix; z is not convolved.
-        part = tl.arange(0, 4)[:, None]
-        channel, mixes = part_start(part, head, KEY_HEADS, HEADS, DIM) + lane[None, :], part < 3
-        past = history + state * KEPT * 3 * DIM + part * DIM + lane[None, :]
-        oldest = tl.load(past, mixes, 0.0)
-        older, old = tl.load(past + 3 * DIM, mixes, 0.0), tl.load(past + 6 * DIM, mixes, 0.0)
+        past = history + state * KEPT * 3 * DIM + lane
         entry = tl.arange(0, 2 * DEFERRED)  # `tl.dot` is at least 16 deep
-        earlier = updates + entry[:, None] * 2 * DIM + lane[None, :]
-        keys = tl.load(earlier, entry[:, None] < turn, 0.0)
-        changes = tl.load(earlier + DIM, entry[:, None] < turn, 0.0)
-        shares, own = tl.load(weights + entry), tl.load(weights + DEFERRED)
-        cells = tl.load(memory + lane[:, None] * DIM + lane[None, :])
-        mixed = oldest.to(tl.float32) * tl.load(conv + channel, mixes, 0.0)
-        mixed += older.to(tl.float32) * tl.load(conv + CHANNELS + channel, mixes, 0.0)
-        mixed += old.to(tl.float32) * tl.load(conv + 2 * CHANNELS + channel, mixes, 0.0)
-        last_tap, gains = tl.load(conv + 3 * CHANNELS + channel, mixes, 1.0), tl.load(gain + lane)
+        used = entry < tl.where(turn == 0, DEFERRED, turn)
+        if BLOCK == DIM:
+            cells, changes = _load_block(memory, updates, used, 0, DIM, BLOCK)
+        else:
+            prefetch(memory + tl.arange(0, 1), AHEAD * DIM * dtype.primitive_bitwidth // 8)
+            size = tl.where(turn == 0, DEFERRED, turn) * DIM * (dtype.primitive_bitwidth // 4)
+            prefetch(updates + tl.arange(0, 1), size)
+        keys = tl.load(updates + entry[:, None] * 2 * DIM + lane[None, :], used[:, None], 0.0)
+        shares, own = tl.load(weights + entry, used, 0.0), tl.load(weights + DEFERRED)
+        q_at = part_start(0, head, KEY_HEADS, HEADS, DIM) + lane
+        k_at = part_start(1, head, KEY_HEADS, HEADS, DIM) + lane
+        v_at = part_start(2, head, KEY_HEADS, HEADS, DIM) + lane
+        q_begun = _begin_convolution(past, conv + q_at, CHANNELS, DIM)
+        k_begun = _begin_convolution(past + DIM, conv + k_at, CHANNELS, DIM)
+        v_begun = _begin_convolution(past + 2 * DIM, conv + v_at, CHANNELS, DIM)
+        gains = tl.load(gain + lane)
         rate, bias = tl.load(decay_rate + head), tl.load(dt_bias + head)
         wait()
         if not EARLY:
             release()
+
         u += row * (GATES + 2 * HEADS)
-        new = tl.load(u + channel)
+        new_q, new_k, new_v = tl.load(u + q_at), tl.load(u + k_at), tl.load(u + v_at)
+        z = tl.load(u + v_at + HEADS * DIM).to(tl.float32)
         a, b = tl.load(u + GATES + head), tl.load(u + GATES + HEADS + head)
-        mixed = silu(mixed + new.to(tl.float32) * last_tap)
-        squares = tl.sum(mixed * mixed, 1, keep_dims=True)
-        mixed *= tl.where(part < 2, tl.rsqrt(squares + L2_EPS), 1.0)
+        q, k = _end_convolution(q_begun, new_q), _end_convolution(k_begun, new_k)
+        v = _end_convolution(v_begun, new_v)
+        qq, kk, qk = tl.reduce((q * q, k * k, q * k), 0, _add_each)
+        q_scale, k_scale = tl.rsqrt(qq + L2_EPS), tl.rsqrt(kk + L2_EPS)
+        q, k = q * q_scale, k * k_scale
+        tl.debug_barrier()  # threads may hold copies of a lane, and all have read it by now
+        _shift_history(past, q_begun, new_q, DIM)
+        _shift_history(past + DIM, k_begun, new_k, DIM)
+        _shift_history(past + 2 * DIM, v_begun, new_v, DIM)
         decay, beta = tl.exp(log_decay(a, rate, bias)), tl.sigmoid(b.to(tl.float32))
         shares, own = shares * decay, own * decay
 
-        # Rows 0 and 1 of `held` are what the decayed state holds for q and for k.
-        parts = tl.reshape(tl.broadcast_to(mixed[None, :, :], (4, 4, DIM)), (16, DIM))
-        probes, line = parts.to(cells.dtype), tl.arange(0, 16)[:, None]
-        overlaps = (dot(probes, tl.trans(keys)) * shares[None, :]).to(cells.dtype)
-        held = dot(overlaps, changes, dot(probes, tl.trans(cells)) * own)
-        change = beta * tl.sum(tl.where(line == 1, -held, tl.where(line == 2, parts, 0.0)), 0)
-        held = tl.where(line == 0, held, parts)
-        k = _take(held, 1)
-        y = (_take(held, 0) + change * tl.sum(_take(parts, 0) * k)) * DIM**-0.5
-        y *= tl.rsqrt(tl.sum(y * y) / DIM + eps) * gains * _take(held, 3)
+        # Columns 2 i and 2 i + 1 of `held` get what block i of the decayed state holds for q and k.
+        probes = tl.where(entry[None, :] % 2 == 0, q[:, None], k[:, None]).to(dtype)
+        overlaps = (dot(keys, probes) * shares[:, None]).to(dtype)
+        held = tl.zeros((BLOCK, 2 * DEFERRED), tl.float32)
+        for index in range(DIM // BLOCK):
+            if BLOCK < DIM:
+                cells, changes = _load_block(memory, updates, used, index * BLOCK, DIM, BLOCK)
+            found = dot(changes, overlaps, dot(cells, probes) * own)
+            held = tl.where(entry[None, :] // 2 == index, found, held)
+            if turn == 0:
+                weighted = (changes.to(tl.float32) * shares[None, :]).to(dtype)
+                at = (index * BLOCK + tl.arange(0, BLOCK)[:, None]) * DIM + lane[None, :]
+                tl.store(memory + at, dot(weighted, keys, cells.to(tl.float32) * own))
+        for_q, for_k = tl.split(tl.reshape(held, (BLOCK, DEFERRED, 2)))
+        change = beta * (v - _join_blocks(for_k, DIM))
+        y = (_join_blocks(for_q, DIM) + change * (qk * q_scale * k_scale)) * DIM**-0.5
+        y *= tl.rsqrt(tl.sum(y * y) / DIM + eps) * gains * silu(z)
         tl.store(out + (row * HEADS + head) * DIM + lane, y)
 
-        # Every thread has read what these overwrite: the sums above are barriers.
-        tl.store(past, older, mixes)
-        tl.store(past + 3 * DIM, old, mixes)
-        tl.store(past + 6 * DIM, new, mixes)
+        tl.debug_barrier()
         tl.store(updates + turn * 2 * DIM + lane, k)
         tl.store(updates + turn * 2 * DIM + DIM + lane, change)
-        tl.store(weights + entry, tl.where(entry == turn, 1.0, shares))
-        if turn == DEFERRED - 1:
-            tl.debug_barrier()
-            _settle(memory, updates, weights, DIM, BLOCK)
+        shares = tl.where(entry == turn, 1.0, tl.where(turn == 0, 0.0, shares))
+        own = tl.where(turn == 0, 1.0, own)
+        tl.store(weights + entry, tl.where(entry == DEFERRED, own, shares))
     else:
         wait()

@@ -37,6 +37,14 @@ def spread_like(x, pointers):
 
 
 @triton.jit
+def computed_once(x):
+    """A float32 x that Triton converts to other layouts instead of computing it again in each."""
+    if not INTERPRETED:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float32, False, 1)
+    return x
+
+
+@triton.jit
 def dot(a, b, acc=None):
     if INTERPRETED and a.dtype == tl.bfloat16:  # the interpreter has no bfloat16 arithmetic
         a, b = a.to(tl.float32), b.to(tl.float32)

@@ -32,7 +32,7 @@ class Problem(NamedTuple):
 class Tile(NamedTuple):
     outputs: int  # weight rows of a program; they lie on the matrix unit's M axis
     rows: int = 1  # step rows of a program, on N; for attention, keys at a time
-    depth: int = 0  # inputs at a time
+    depth: int = 0  # inputs at a time; for the recurrence, memory rows to prefetch
     splits: int = 1
     warps: int = 4
     stages: int = 1
@@ -77,9 +77,12 @@ def candidates(problem: Problem) -> list[Tile]:
     if kind.startswith("row_"):
         sizes = [(16384, 4), (8192, 4), (16384, 8), (32768, 8), (8192, 2), (32768, 4)]
         tiles = [Tile(min(32, max(2, n // block(inputs))), warps=warps) for n, warps in sizes]
-    elif kind == "deltanet":
-        sizes = [(32, 8), (128, 8), (64, 4)] if rows <= 8 else [(64, 4), (32, 4), (128, 8)]
-        tiles = [Tile(min(n, outputs), warps=warps) for n, warps in sizes]
+    elif kind == "recurrence":
+        whole, blocked = [(128, 128, 4, 1), (128, 128, 8, 1)], [(32, 32, 2, 3), (64, 64, 4, 2)]
+        tiles = [
+            Tile(min(n, outputs), 1, min(ahead, outputs), 1, warps, stages)
+            for n, ahead, warps, stages in (whole + blocked if rows <= 4 else blocked + whole)
+        ]
     elif kind == "attention":
         # Never fewer splits than this, or one long sequence would hold up the step.
         least = 16 if rows <= 4 else 8 if rows <= 16 else 4 if rows <= 64 else 2
