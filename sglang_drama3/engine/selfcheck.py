@@ -79,7 +79,7 @@ class _BothOps:
         expected, got = getattr(reference, name)(*copies), getattr(self._fused, name)(*args)
         rows = (self._batch.draw_rows >= 0) if name == "logits" else (self._batch.slots > 0)
         if name == "moe":
-            rows &= _clearly_routed(*args[:3])
+            rows &= clearly_routed(*args[:3])
         if rows.any():
             self._checked.add(variant)
         pairs = zip(_outputs(name, got, args), _outputs(name, expected, args), strict=True)
@@ -124,7 +124,7 @@ def _outputs(name: str, result: Any, args: tuple[Any, ...]) -> list[Tensor]:
     return [] if result is None else list(result) if isinstance(result, tuple) else [result]
 
 
-def _clearly_routed(stream: Stream, norm: Any, weights: Any) -> Tensor:
+def clearly_routed(stream: Stream, norm: Any, weights: Any) -> Tensor:
     """Rows whose last expert leads the next by more than rounding the input can change."""
     logits = router_logits(normalize(total(stream), norm), weights)
     ranked = torch.nn.functional.pad(logits, (0, 1), value=-torch.inf).topk(weights.top_k + 1)[0]

@@ -19,7 +19,7 @@ from drama3_kernels.batch import Batch
 from drama3_kernels.operands import AttentionWeights, Stream
 from drama3_kernels.reference.dense import total
 from sglang_drama3.engine.forcing import Logits, forced_logits
-from sglang_drama3.engine.selfcheck import LIMIT, MOE_LIMIT, _clearly_routed
+from sglang_drama3.engine.selfcheck import LIMIT, MOE_LIMIT, clearly_routed
 from sglang_drama3.model.forward import Ops
 from sglang_drama3.model.weights import Weights
 from sglang_drama3.takes import Rows
@@ -75,7 +75,7 @@ def compare_blocks(
         start = _start(operation, args[0])
         errors = relative_errors(got - start, expected - start)
         if operation == "moe":
-            errors = errors.where(_clearly_routed(*args[:3]) | errors.isinf(), torch.nan)
+            errors = errors.where(clearly_routed(*args[:3]) | errors.isinf(), torch.nan)
         by_take = [take[~take.isnan()].tolist() for take in errors.cpu().split(lengths)]
         blocks.append(Block(*next(names), by_take))
         return Stream(got)

@@ -1,5 +1,7 @@
 """Three takes as step plans, with a prompt in pieces and a shared prefix."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from sglang_drama3.engine.plan import EngineOptions, PromptPiece, StepPlan
@@ -49,6 +51,12 @@ def scene(embeddings):
         plan((3,)),
         plan((4, 3, 1)),
     ]
+
+
+def with_a_reused_slot(plans):
+    """The scene, then a new take in a slot that the step before still ran."""
+    new = replace(plans[1].pieces[1], slot=3, sampling=Sampling(9, 2.0))
+    return [*plans, StepPlan(pieces=(new,))]
 
 
 def rows_by_slot(plans, results):

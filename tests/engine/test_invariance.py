@@ -16,7 +16,7 @@ from sglang_drama3.engine.shapes import Shape
 from sglang_drama3.engine.uploads import Uploader
 from sglang_drama3.model.forward import Model
 from sglang_drama3.takes import Sampling
-from tests.engine.scene import OPTIONS, rows_by_slot, scene
+from tests.engine.scene import OPTIONS, rows_by_slot, scene, with_a_reused_slot
 
 LEGAL_CODES, FRAMES = 24, 6
 PAGES = np.arange(1, OPTIONS.kv_rows + 1, dtype=np.int32).reshape(4, -1)
@@ -80,6 +80,36 @@ def test_padding_changes_nothing(engine, weights):
         padded.append(batch.drawn[batch.draw_rows >= 0].tolist())
     assert padded == [engine.launch(plan).rows().tolist() for plan in plans]
     assert all(tensor[0].isnan().all() for tensor in pools.tensors())
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_tail_may_follow_the_next_backbone_unless_a_slot_is_rewritten(engine, weights, waits):
+    plans = with_a_reused_slot(scene(weights.embeddings)[1])
+    pools, batches, tails = poisoned(Pools.allocate)(weights, engine.capacity), [], []
+    model = Model(reference, weights, pools.memories, LEGAL_CODES)
+    for previous, plan in pairwise([StepPlan(), *plans]):
+        if waits and plan.rewrites_slots_of(previous):
+            model.tail(*tails.pop())
+        batch = Uploader(pools, weights.embeddings).batch(plan)
+        draw = model.sampler(batch)
+        stream = model.backbone(batch, draw)
+        if tails:
+            model.tail(*tails.pop())
+        tails.append((model.neck(stream, batch, draw), batch, draw))
+        batches.append(batch)
+    model.tail(*tails.pop())
+    late = [batch.drawn[batch.draw_rows >= 0].tolist() for batch in batches]
+    assert (late == [engine.launch(plan).rows().tolist() for plan in plans]) == waits
+
+
+def test_only_new_settings_or_pages_of_a_running_slot_count_as_a_rewrite(weights):
+    _, rows, sampling = random_take(weights, 0)
+    earlier = StepPlan(np.array([1]), np.array([5]), PAGES[0, 5:6], (piece(2, rows, sampling),))
+    for slot, rewrites in [(1, True), (2, True), (3, False)]:
+        prompt, moved = piece(slot, rows, sampling), (slot, PAGES[3])
+        assert StepPlan(pieces=(prompt,)).rewrites_slots_of(earlier) == rewrites
+        assert StepPlan(remaps=(moved,)).rewrites_slots_of(earlier) == rewrites
+    assert not replace(earlier, pieces=()).rewrites_slots_of(earlier)
 
 
 @pytest.mark.parametrize("seed", range(3))

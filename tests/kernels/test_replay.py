@@ -11,7 +11,7 @@ from sglang_drama3.engine.pools import Pools
 from sglang_drama3.engine.shapes import exact_shape, graph_shapes
 from sglang_drama3.engine.uploads import Uploader
 from sglang_drama3.model.forward import Model
-from tests.engine.scene import OPTIONS, rows_by_slot, scene
+from tests.engine.scene import OPTIONS, rows_by_slot, scene, with_a_reused_slot
 from tests.kernels import steps
 from tests.kernels.real_shapes import REAL, shallow_config
 from tests.kernels.steps import REAL_STEPS, rehearse
@@ -56,7 +56,7 @@ def test_a_replay_equals_one_operation_at_a_time(weights, name):
 def test_the_engine_with_steps_in_flight_equals_one_operation_at_a_time(weights, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(shallow_config(REAL)))
     engine = Engine(tmp_path, DEVICE, OPTIONS, 1024, weights)
-    _, plans = scene(weights.embeddings)
+    plans = with_a_reused_slot(scene(weights.embeddings)[1])
     got = []
     for first in range(0, len(plans), 3):
         got += [step.rows() for step in list(map(engine.launch, plans[first : first + 3]))]

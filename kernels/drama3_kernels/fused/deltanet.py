@@ -25,7 +25,9 @@ def deltanet(u: Tensor, weights: DeltaNetWeights, state: DeltaNetState, batch: B
     )
 
     tile = tiles.pick("recurrence", dim, dim, draws)
-    rows = max(16, dim // DEFERRED, tile.outputs * 2 // state.memory.element_size())
+    if state.memory.dtype == torch.float32:  # it takes twice the registers
+        tile = tile._replace(outputs=tile.outputs // 2, warps=min(8, 2 * tile.warps))
+    rows = max(16, dim // DEFERRED, tile.outputs)
     launch(
         deltanet_decode, (heads, draws), out, u, *state, batch.decode_slots, batch.positions,
         *gates, *weights.norm, *sizes, rows, tile.depth, len(u) == 1, **tile.options,
