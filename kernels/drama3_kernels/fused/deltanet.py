@@ -30,7 +30,7 @@ def deltanet(u: Tensor, weights: DeltaNetWeights, state: DeltaNetState, batch: B
     rows = max(16, dim // DEFERRED, tile.outputs)
     launch(
         deltanet_decode, (heads, draws), out, u, *state, batch.decode_slots, batch.positions,
-        *gates, *weights.norm, *sizes, rows, tile.depth, len(u) == 1, **tile.options,
+        *gates, *weights.norm, *sizes, rows, len(u) == 1, tile.depth, **tile.options,
     )  # fmt: skip
 
     if batch.has_prompts:

@@ -57,7 +57,7 @@ def _join_blocks(columns, DIM: tl.constexpr):
 def deltanet_decode(
     out, u, memory, history, updates, weights, decode_slots, positions, conv, decay_rate, dt_bias,
     gain, eps, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
-    BLOCK: tl.constexpr, AHEAD: tl.constexpr, EARLY: tl.constexpr,
+    BLOCK: tl.constexpr, EARLY: tl.constexpr, AHEAD: tl.constexpr = 16,
 ):  # fmt: skip
     """Reads the memory BLOCK rows at a time, and asks for the first AHEAD rows at once."""
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM

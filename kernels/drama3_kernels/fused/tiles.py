@@ -78,10 +78,10 @@ def candidates(problem: Problem) -> list[Tile]:
         sizes = [(16384, 4), (8192, 4), (16384, 8), (32768, 8), (8192, 2), (32768, 4)]
         tiles = [Tile(min(32, max(2, n // block(inputs))), warps=warps) for n, warps in sizes]
     elif kind == "recurrence":
-        whole, blocked = [(128, 128, 4, 1), (128, 128, 8, 1)], [(32, 32, 2, 3), (64, 64, 4, 2)]
+        few, many = [(64, 128, 2, 2), (128, 128, 4, 1)], [(32, 32, 2, 3), (16, 16, 1, 3)]
         tiles = [
             Tile(min(n, outputs), 1, min(ahead, outputs), 1, warps, stages)
-            for n, ahead, warps, stages in (whole + blocked if rows <= 4 else blocked + whole)
+            for n, ahead, warps, stages in (few + many if rows <= 4 else many + few)
         ]
     elif kind == "attention":
         # Never fewer splits than this, or one long sequence would hold up the step.
