@@ -34,7 +34,7 @@ def audio(seed):
 
 
 def make_encoder(codec="codec-a", **options):
-    backend = ScriptedBackend(SimpleNamespace(config=None), [])
+    backend = ScriptedBackend(SimpleNamespace(config=None, take_rows=None), [])
     return ClipEncoder(backend, decode, codec, **options), backend
 
 
