@@ -112,16 +112,18 @@ def _copy(arg: Any, written: bool) -> Any:
 
 
 def _outputs(name: str, result: Any, args: tuple[Any, ...]) -> list[Tensor]:
-    """What an operation adds to the stream is compared alone, or the stream would hide it."""
-    if name == "moe":
-        return [total(result) - total(args[0])]
-    if name == "accumulate" and args[0] is not None:
-        return [total(result) - args[0]]
     if name == "logits":
         return [result.sum(0)]
     if isinstance(result, Stream):
-        return [total(result)]
+        return [total(result) - added_to(name, args[0])]
     return [] if result is None else list(result) if isinstance(result, tuple) else [result]
+
+
+def added_to(operation: str, first_argument: Any) -> Tensor | float:
+    """The stream that an operation adds to. Comparisons leave it out, or it would hide a fault."""
+    if operation == "moe":
+        return total(first_argument)
+    return first_argument if operation == "accumulate" and first_argument is not None else 0.0
 
 
 def clearly_routed(stream: Stream, norm: Any, weights: Any) -> Tensor:
@@ -132,11 +134,15 @@ def clearly_routed(stream: Stream, norm: Any, weights: Any) -> Tensor:
     return ranked[:, -2] - ranked[:, -1] > rounding * logits.square().mean(1).sqrt()
 
 
+def relative_errors(got: Tensor, expected: Tensor) -> Tensor:
+    """Of vectors on the last axis. One that is not finite has an infinite error."""
+    errors: Tensor = (got - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20)
+    return errors.nan_to_num(torch.inf, torch.inf)
+
+
 def _error(got: Tensor, expected: Tensor) -> float:
     if not got.is_floating_point():
         return float(not torch.equal(got, expected))
     if got.numel() == 0:
         return 0.0
-    got, expected = got.float().flatten(1), expected.float().flatten(1)
-    errors = (got - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)
-    return float(errors.nan_to_num(torch.inf, torch.inf).max())
+    return float(relative_errors(got.float().flatten(1), expected.float().flatten(1)).max())

@@ -19,11 +19,17 @@ from drama3_kernels.batch import Batch
 from drama3_kernels.operands import AttentionWeights, Stream
 from drama3_kernels.reference.dense import total
 from sglang_drama3.engine.forcing import Logits, forced_logits
-from sglang_drama3.engine.selfcheck import LIMIT, MOE_LIMIT, clearly_routed
+from sglang_drama3.engine.selfcheck import (
+    LIMIT,
+    MOE_LIMIT,
+    added_to,
+    clearly_routed,
+    relative_errors,
+)
 from sglang_drama3.model.forward import Ops
 from sglang_drama3.model.weights import Weights
 from sglang_drama3.takes import Rows
-from sglang_drama3.verify.logits import one_pass_logits, relative_errors
+from sglang_drama3.verify.logits import one_pass_logits
 
 _BLOCK_ENDS = ("embed", "accumulate", "moe", "tower_step")  # the operations that return a stream
 
@@ -72,7 +78,7 @@ def compare_blocks(
 
     def anchor(operation: str, *args: Any) -> Stream:
         got, expected = torch.cat(next(recorded)), total(getattr(reference, operation)(*args))
-        start = _start(operation, args[0])
+        start = added_to(operation, args[0])
         errors = relative_errors(got - start, expected - start)
         if operation == "moe":
             errors = errors.where(clearly_routed(*args[:3]) | errors.isinf(), torch.nan)
@@ -121,13 +127,6 @@ def _record(
     slots, order = torch.cat([batch.slots for batch in batches]).sort(stable=True)
     order = order[slots > 0]
     return [torch.cat(block)[order] for block in zip(*steps, strict=True)], logits
-
-
-def _start(operation: str, first: Any) -> Tensor | float:
-    """What a block adds to. It is left out of the comparison, or it would hide the block."""
-    if operation == "moe":
-        return total(first)
-    return first if operation == "accumulate" and first is not None else 0.0
 
 
 def _names(weights: Weights) -> Iterator[tuple[str, int | None]]:

@@ -13,6 +13,7 @@ from drama3_kernels.batch import Batch
 from drama3_kernels.operands import MoeWeights, Norm, Stream
 from drama3_kernels.reference.dense import linear, normalize, total
 from sglang_drama3.engine.forcing import Logits, forced_logits
+from sglang_drama3.engine.selfcheck import relative_errors
 from sglang_drama3.model.weights import Weights
 from sglang_drama3.takes import Rows
 
@@ -26,12 +27,6 @@ class Distance(NamedTuple):
     worst_error: float
     divergence: float  # mean Kullback-Leibler divergence from the reference, in nats
     top1: float  # the share of vectors with the same greatest entry
-
-
-def relative_errors(got: Tensor, expected: Tensor) -> Tensor:
-    """Of vectors on the last axis. One that is not finite has an infinite error."""
-    errors: Tensor = (got - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20)
-    return errors.nan_to_num(torch.inf, torch.inf)
 
 
 def distance(got: Tensor, expected: Tensor) -> Distance:
