@@ -49,6 +49,9 @@ class Studio:
     decoder_reach: int  # earlier frames that can change a frame's samples
     no_codes: Codes  # [codebooks, 0]
 
+    def frame_cap(self, speech: Speech) -> int:
+        return speech.max_new_tokens or self.settings.max_new_tokens
+
 
 class ChunkSpeaker:
     """Writes a chunk's audio to `lead`, and its record to `outcome` and `scene`."""
@@ -58,7 +61,7 @@ class ChunkSpeaker:
     ) -> None:
         self._studio, self._speech, self._text = studio, speech, text
         self._scene, self._lead, self._outcome = scene, lead, outcome
-        self._cap = speech.max_new_tokens or studio.settings.max_new_tokens
+        self._cap = studio.frame_cap(speech)
         self._guard = SilenceGuard(studio.settings.guard, text) if speech.silence_guard else None
         self._redraws = 0
         self._cached_rows = 0

@@ -144,8 +144,7 @@ class Performance:
         """
         builder, references = self._studio.builder, self._speech.references
         given, spoken = self._speech.previous_takes, self._scene.takes
-        cap = self._speech.max_new_tokens or self._studio.settings.max_new_tokens
-        frames = min(cap, expected_frames(text))
+        frames = min(self._studio.frame_cap(self._speech), expected_frames(text))
         for count in range(len(spoken), 0, -1):
             with suppress(PromptTooLongError):
                 prompt = builder.build(text, references, given + spoken[:count], len(given) + 1)
