@@ -29,9 +29,9 @@ from sglang_drama3.engine.plan import Capacity, PromptPiece, StepPlan
 from sglang_drama3.engine.pools import Pools
 from sglang_drama3.engine.shapes import exact_shape
 from sglang_drama3.engine.tables import table_layout
-from sglang_drama3.engine.timing import Timer
 from sglang_drama3.model.config import ModelConfig
 from sglang_drama3.model.weights import Weights
+from sglang_drama3.probes.timing import Timer
 from sglang_drama3.synthetic.sizes import SIZES, model_config
 from sglang_drama3.takes import Sampling
 

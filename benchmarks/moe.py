@@ -29,8 +29,8 @@ from drama3_kernels.reference.dense import normalize, total
 from drama3_kernels.reference.moe import router_logits
 from sglang_drama3.engine.shapes import Shape
 from sglang_drama3.engine.tables import table_layout
-from sglang_drama3.engine.timing import Timer
 from sglang_drama3.model.config import ModelConfig
+from sglang_drama3.probes.timing import Timer
 from sglang_drama3.synthetic.sizes import SIZES, model_config
 
 _LAYERS, _REPLAYS = 12, 15

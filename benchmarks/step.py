@@ -26,11 +26,11 @@ from drama3_kernels.reference.moe import router_logits
 from sglang_drama3.codec.config import CodecConfig
 from sglang_drama3.engine.plan import Capacity
 from sglang_drama3.engine.pools import Pools
-from sglang_drama3.engine.rehearsal import Rehearsal
-from sglang_drama3.engine.timing import Timer
 from sglang_drama3.model.config import ModelConfig
 from sglang_drama3.model.forward import Model
 from sglang_drama3.model.loader import load_weights
+from sglang_drama3.probes.dummy_step import Rehearsal
+from sglang_drama3.probes.timing import Timer
 from sglang_drama3.synthetic import write_checkpoint
 
 _CONTEXT, _REPLAYS, _TRACED_REPLAYS = 2048, 15, 4

@@ -11,9 +11,10 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.responses import PlainTextResponse, Response
 
-from sglang_drama3.api import batch, conventions, schema, speech, voices, websocket
-from sglang_drama3.api.failures import Failure, json_response
-from sglang_drama3.api.gate import Gate
+from sglang_drama3.api.http.failures import Failure, json_response
+from sglang_drama3.api.http.gate import Gate
+from sglang_drama3.api.requests import conventions
+from sglang_drama3.api.routes import batch, schema, speech, voices, websocket
 from sglang_drama3.api.service import Service
 from sglang_drama3.api.settings import ApiSettings
 from sglang_drama3.takes import Backend

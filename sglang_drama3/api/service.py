@@ -5,11 +5,11 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from pathlib import Path
 
-from sglang_drama3.api import text
-from sglang_drama3.api.casting import Cast, Casting
-from sglang_drama3.api.media import MediaReader
 from sglang_drama3.api.metrics import Metrics, Playback
-from sglang_drama3.api.request import SpeechRequest
+from sglang_drama3.api.requests import text
+from sglang_drama3.api.requests.casting import Cast, Casting
+from sglang_drama3.api.requests.media import MediaReader
+from sglang_drama3.api.requests.models import SpeechRequest
 from sglang_drama3.api.settings import ApiSettings
 from sglang_drama3.audio.decode import decode
 from sglang_drama3.audio.effects import Samples

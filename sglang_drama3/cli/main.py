@@ -11,7 +11,10 @@ _COMMANDS = {
     "serve": ("sglang_drama3.cli.serve", "start the server; with --demo, on any CPU"),
     "speak": ("sglang_drama3.speak", "render a script to a file through a running server"),
     "verify": ("sglang_drama3.verify", "check the fast path against the reference on this GPU"),
-    "tune": ("sglang_drama3.tune", "time the kernels' tiles on this GPU and keep the best"),
+    "tune": (
+        "sglang_drama3.tuning.command",
+        "time kernel tiles on this GPU and keep the best",
+    ),
 }
 
 

@@ -52,7 +52,7 @@ def _serve(arguments: argparse.Namespace, passed_on: list[str], stack: ExitStack
         settings.setdefault("voices", {}).setdefault("store_dir", str(scratch / "voices"))
         passed_on = ["--model-name", "demo-noise", *passed_on]
 
-    from sglang_drama3.runtime.launch import serve
+    from sglang_drama3.runtime.launchers.command import serve
 
     serve(model_path, device, arguments.host, arguments.port, settings, passed_on)
 

@@ -72,6 +72,7 @@ class StreamDecoder:
         else:
             network = DecoderNetwork(weights, torch.float32)
             self._runner = EagerRunner(network, max_streams)
+        self.network = network
         self._reach = network.reach_frames
         self._free = list(reversed(range(max_streams)))
         self._streams: dict[int, _Stream] = {}

@@ -16,11 +16,9 @@ from drama3_kernels.launch import compile_only
 from sglang_drama3.capturing import capturing
 from sglang_drama3.codec.network import DecoderNetwork
 from sglang_drama3.codec.runner import Call, count_frames
-from sglang_drama3.codec.selfcheck import check_kernels
 
 # Frames a graph. Padding frames exit at once, so these only need to be fine enough for tiling.
 BUCKETS = (4, 8, 16, 32, 64, 128, 256)
-_CHECKED_FRAMES = 40  # enough that the largest tiles also lie within one chunk
 _READY_TRANSFERS = 8
 
 
@@ -53,7 +51,7 @@ class _GraphCall:
 
 
 class GraphRunner:
-    """Compiles the kernels, checks them against the reference and captures the graphs.
+    """Compiles the kernels and captures the graphs.
 
     The graphs hold only our own kernels, so they share no workspace with anything else that runs
     on the device. Nothing here waits for the whole device.
@@ -72,8 +70,6 @@ class GraphRunner:
             with compile_only():
                 for frames in BUCKETS:
                     self._decode(frames)
-            for frames in BUCKETS:
-                check_kernels(network, frames, min(frames - 1, _CHECKED_FRAMES))
             # Replays follow each other on one stream, so they can share memory. The largest
             # goes first, and the others fit in what it leaves.
             self._pool = torch.cuda.graph_pool_handle()

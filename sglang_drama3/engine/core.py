@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 class Engine:
     """On a GPU it replays graphs of the fused kernels; on a CPU it runs their references."""
 
+    model: Model
     launch: Callable[[StepPlan], PendingStep]
 
     def __init__(
@@ -40,39 +41,35 @@ class Engine:
         started = time.monotonic()
         pools = Pools.fit(self.weights, options)
         self.capacity = pools.capacity
+        self.shapes = graph_shapes(self.capacity, options.max_graph_batch)
         if device.type == "cuda":
             with torch.cuda.device(device):
-                self.launch = self._start_gpu(pools, options, legal_codes)
+                self.launch = self._start_gpu(pools, legal_codes)
         else:
             self.launch = self._start_cpu(pools, legal_codes)
         elapsed = time.monotonic() - started
         logger.info("Engine ready on %s in %.1f s: %s", device, elapsed, self.capacity)
 
     def _start_cpu(self, pools: Pools, legal_codes: int) -> Callable[[StepPlan], PendingStep]:
-        model = Model(reference, self.weights, pools.memories, legal_codes)
+        self.model = Model(reference, self.weights, pools.memories, legal_codes)
         uploader = Uploader(pools, self.weights.embeddings)
 
         @torch.inference_mode()
         def launch(plan: StepPlan) -> PendingStep:
             batch = uploader.batch(plan)
-            model.step(batch)
+            self.model.step(batch)
             return PendingStep(batch.drawn[batch.draw_rows >= 0].numpy())
 
         return launch
 
-    def _start_gpu(
-        self, pools: Pools, options: EngineOptions, legal_codes: int
-    ) -> Callable[[StepPlan], PendingStep]:
+    def _start_gpu(self, pools: Pools, legal_codes: int) -> Callable[[StepPlan], PendingStep]:
         # Imported here so that the CPU path needs no Triton.
         from drama3_kernels import fused
         from drama3_kernels.fused import tiles
         from sglang_drama3.engine.graphs import GraphRunner
-        from sglang_drama3.engine.selfcheck import check_kernels
 
         logger.info("Kernel tiles: %s", tiles.load())
-        model = Model(fused, self.weights, pools.memories, legal_codes)
-        shapes = graph_shapes(self.capacity, options.max_graph_batch)
-        runner = GraphRunner(model, pools, shapes)
-        check_kernels(model, shapes)
+        self.model = Model(fused, self.weights, pools.memories, legal_codes)
+        runner = GraphRunner(self.model, pools, self.shapes)
         runner.capture()
         return runner.launch

@@ -1,13 +1,13 @@
 """The memory that outlives a step: KV pages, DeltaNet states and the slot table."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from drama3_kernels.batch import SLOT_PAGES
-from drama3_kernels.operands import DEFERRED, AttentionWeights, DeltaNetState
+from drama3_kernels.operands import AttentionWeights, DeltaNetState
+from sglang_drama3.engine.deltanet_pool import deltanet_pool
 from sglang_drama3.engine.plan import Capacity, EngineOptions
 from sglang_drama3.model.forward import Memory
 from sglang_drama3.model.weights import Mixer, Weights
@@ -104,10 +104,4 @@ def _memory(
     core = mixer.core
     if isinstance(core, AttentionWeights):
         return torch.empty(pages, core.kv_heads, 2, core.head_dim, dtype=dtype, device=device)
-    new = partial(torch.empty, states, core.value_heads, device=device)
-    return DeltaNetState(
-        memory=new(core.value_dim, core.key_dim, dtype=state_dtype),
-        history=new(len(core.conv) - 1, 2 * core.key_dim + core.value_dim, dtype=dtype),
-        updates=new(DEFERRED, core.key_dim + core.value_dim, dtype=state_dtype),
-        weights=new(2 * DEFERRED, dtype=torch.float32),
-    )
+    return deltanet_pool(core, states, dtype, state_dtype, device)

@@ -16,12 +16,11 @@ from sglang_omni.config.schema import (
 
 from sglang_drama3.api.settings import ApiSettings
 from sglang_drama3.hub import DEFAULT_MODEL
-from sglang_drama3.runtime.admission import AdmissionPolicy
-from sglang_drama3.runtime.chunking import ChunkPolicy
-from sglang_drama3.runtime.hook import when_imported
+from sglang_drama3.runtime.hook import call_when_imported
+from sglang_drama3.runtime.scheduling.admission import AdmissionPolicy
+from sglang_drama3.runtime.scheduling.pacing import ChunkPolicy
+from sglang_drama3.runtime.transport.wire import ENGINE_STAGE, VOCODER_STAGE
 
-ENGINE_STAGE = "tts_engine"
-VOCODER_STAGE = "vocoder"
 _USUAL_SLOTS = 256  # sizes the vocoder when the engine sizes itself
 
 
@@ -183,10 +182,6 @@ class Drama3ServerConfig(PipelineConfig):
 @functools.cache
 def _serve_our_app() -> None:
     """Hooks the launcher. Every launch route builds a config first, registered or not."""
-
-    def install() -> None:
-        from sglang_drama3.runtime.server import install
-
-        install()
-
-    when_imported("sglang_omni.serve.launcher", install)
+    call_when_imported(
+        "sglang_omni.serve.launcher", "sglang_drama3.runtime.launchers.server:install"
+    )

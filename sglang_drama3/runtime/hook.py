@@ -47,12 +47,19 @@ def when_imported(name: str, callback: "Callable[[], None]") -> None:
         sys.meta_path.insert(0, _Watcher(name, callback))
 
 
-def _register() -> None:
-    from sglang_drama3.runtime.register import register
+def call_when_imported(name: str, target: str) -> None:
+    """`target` is "module:function", and is not imported before `name` is."""
 
-    register()
+    def call() -> None:
+        from pkgutil import resolve_name
+
+        resolve_name(target)()
+
+    when_imported(name, call)
 
 
 def arm() -> None:
     """Makes SGLang-Omni pick this backend, should this process ever load its registry."""
-    when_imported("sglang_omni.models.registry", _register)
+    call_when_imported(
+        "sglang_omni.models.registry", "sglang_drama3.runtime.launchers.register:register"
+    )

@@ -14,12 +14,12 @@ import torch
 from sglang_drama3.codec.config import CodecConfig
 from sglang_drama3.engine.plan import EngineOptions
 from sglang_drama3.model.config import ModelConfig
-from sglang_drama3.runtime.admission import AdmissionPolicy
-from sglang_drama3.runtime.chunking import ChunkPolicy
-from sglang_drama3.runtime.vocoder import VocoderScheduler
+from sglang_drama3.runtime.scheduling.admission import AdmissionPolicy
+from sglang_drama3.runtime.scheduling.pacing import ChunkPolicy
+from sglang_drama3.runtime.vocoding.stage import VocoderScheduler
 
 if TYPE_CHECKING:
-    from sglang_drama3.runtime.scheduler import EngineScheduler
+    from sglang_drama3.runtime.scheduling.scheduler import EngineScheduler
 
 logger = logging.getLogger(__name__)
 
@@ -73,9 +73,14 @@ def create_engine(
         weights = pool.submit(
             load_weights, folder, ModelConfig.load(folder), device, options.context
         )
-        from sglang_drama3.runtime.scheduler import MAX_QUEUED, EngineScheduler
+        from sglang_drama3.runtime.scheduling.scheduler import MAX_QUEUED, EngineScheduler
     logger.info("Weights loaded in %.1f s", time.monotonic() - started)
     engine = Engine(folder, device, options, codec.residual_codebook_size, weights.result())
+    if device.type == "cuda":
+        from sglang_drama3.selfcheck.model import check_kernels
+
+        with torch.cuda.device(device):
+            check_kernels(engine.model, engine.shapes)
     max_queued = args.get("max_queued_requests", MAX_QUEUED)
     scheduler = EngineScheduler(engine, 1 / codec.frame_rate, chunks, admission, max_queued)
     _ignore_signals()
@@ -91,6 +96,10 @@ def create_vocoder(
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     started, folder, device = time.monotonic(), Path(model_path), _device(gpu_id)
     decoder, encoder = StreamDecoder(folder, device, max_streams), Encoder(folder, device)
+    if device.type == "cuda":
+        from sglang_drama3.selfcheck.codec import check_decoder
+
+        check_decoder(decoder.network)
     elapsed = time.monotonic() - started
     logger.info("Vocoder ready on %s in %.1f s: %d streams", device, elapsed, max_streams)
     _ignore_signals()

@@ -18,16 +18,16 @@ from drama3_kernels import reference
 from drama3_kernels.batch import Batch
 from drama3_kernels.operands import AttentionWeights, Stream
 from drama3_kernels.reference.dense import total
-from sglang_drama3.engine.forcing import Logits, forced_logits
-from sglang_drama3.engine.selfcheck import (
+from sglang_drama3.model.forward import Ops
+from sglang_drama3.model.weights import Weights
+from sglang_drama3.probes.forcing import Logits, forced_logits
+from sglang_drama3.selfcheck.model import (
     LIMIT,
     MOE_LIMIT,
     added_to,
     clearly_routed,
     relative_errors,
 )
-from sglang_drama3.model.forward import Ops
-from sglang_drama3.model.weights import Weights
 from sglang_drama3.takes import Rows
 from sglang_drama3.verify.logits import one_pass_logits
 

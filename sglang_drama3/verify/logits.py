@@ -12,9 +12,9 @@ from drama3_kernels import reference
 from drama3_kernels.batch import Batch
 from drama3_kernels.operands import MoeWeights, Norm, Stream
 from drama3_kernels.reference.dense import linear, normalize, total
-from sglang_drama3.engine.forcing import Logits, forced_logits
-from sglang_drama3.engine.selfcheck import relative_errors
 from sglang_drama3.model.weights import Weights
+from sglang_drama3.probes.forcing import Logits, forced_logits
+from sglang_drama3.selfcheck.model import relative_errors
 from sglang_drama3.takes import Rows
 
 # Rounding to FP8 moves a value by 2.65% on average, and three such errors meet in a routed

@@ -14,20 +14,20 @@ import torch
 from drama3_kernels.launch import compile_only
 from sglang_drama3.codec.config import CodecConfig
 from sglang_drama3.codec.decoder import StreamDecoder
-from sglang_drama3.codec.verify import verify_codec
 from sglang_drama3.engine.core import Engine
-from sglang_drama3.engine.forcing import Logits, forced_logits
 from sglang_drama3.engine.plan import Capacity, EngineOptions
 from sglang_drama3.engine.pools import Pools
-from sglang_drama3.engine.rehearsal import Rehearsal
-from sglang_drama3.engine.selfcheck import check_kernels
-from sglang_drama3.engine.tuning import served_shapes
 from sglang_drama3.errors import KernelMismatchError
 from sglang_drama3.model.config import ModelConfig
 from sglang_drama3.model.forward import Model, Ops
 from sglang_drama3.model.loader import load_weights
+from sglang_drama3.probes.dummy_step import Rehearsal
+from sglang_drama3.probes.forcing import Logits, forced_logits
 from sglang_drama3.prompt.builder import PromptBuilder
+from sglang_drama3.selfcheck.model import check_kernels
 from sglang_drama3.takes import Rows
+from sglang_drama3.tuning.model import served_shapes
+from sglang_drama3.verify.codec import verify_codec
 from sglang_drama3.verify.layers import Block, compare_blocks, notable
 from sglang_drama3.verify.logits import Distance, distance, reference_logits
 from sglang_drama3.verify.takes import decoding, draw_takes

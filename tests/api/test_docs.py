@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from sglang_drama3.api.request import Reference, SessionConfig
+from sglang_drama3.api.requests.models import Reference, SessionConfig
 from sglang_drama3.api.settings import ApiSettings
 from tests.api.helpers import listen
 from tests.servers import ROOT

@@ -11,8 +11,8 @@ from drama3_kernels.codec.frames import Chunk
 from drama3_kernels.codec.layers import Conv, Signal
 from sglang_drama3.codec.checkpoint import CodecWeights
 from sglang_drama3.codec.network import DecoderNetwork
-from sglang_drama3.codec.selfcheck import CheckedOps, check_kernels
 from sglang_drama3.errors import KernelMismatchError
+from sglang_drama3.selfcheck.codec import CheckedOps, check_kernels
 from tests.codec.helpers import CPU
 
 # Padding rows hold NaN here, to show that it reaches no live row.

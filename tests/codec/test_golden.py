@@ -7,7 +7,7 @@ from safetensors.numpy import load_file
 
 from sglang_drama3.codec.decoder import StreamDecoder
 from sglang_drama3.codec.encoder import Encoder
-from sglang_drama3.codec.verify import MIN_SNR_DB, snr_db
+from sglang_drama3.verify.codec import MIN_SNR_DB, snr_db
 from tests.codec.helpers import decode_ragged, decode_whole
 
 

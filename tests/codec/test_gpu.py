@@ -9,7 +9,7 @@ import torch
 
 from sglang_drama3.codec.decoder import StreamDecoder
 from sglang_drama3.codec.encoder import Encoder
-from sglang_drama3.codec.verify import MIN_SNR_DB, snr_db, verify_codec
+from sglang_drama3.verify.codec import MIN_SNR_DB, snr_db, verify_codec
 from tests.codec.helpers import decode_ragged, decode_whole, random_codes, write_codec
 
 pytestmark = [

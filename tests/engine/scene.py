@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from sglang_drama3.engine.plan import EngineOptions, PromptPiece, StepPlan
-from sglang_drama3.engine.rehearsal import random_rows
+from sglang_drama3.probes.dummy_step import random_rows
 from sglang_drama3.takes import Sampling
 
 OPTIONS = EngineOptions(

@@ -11,10 +11,10 @@ from drama3_kernels import reference
 from sglang_drama3.engine.core import Engine
 from sglang_drama3.engine.plan import PromptPiece, StepPlan
 from sglang_drama3.engine.pools import Pools
-from sglang_drama3.engine.rehearsal import random_rows
 from sglang_drama3.engine.shapes import Shape
 from sglang_drama3.engine.uploads import Uploader
 from sglang_drama3.model.forward import Model
+from sglang_drama3.probes.dummy_step import random_rows
 from sglang_drama3.takes import Sampling
 from tests.engine.scene import OPTIONS, rows_by_slot, scene, with_a_reused_slot
 

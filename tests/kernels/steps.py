@@ -10,9 +10,9 @@ from drama3_kernels.batch import SLOT_PAGES
 from drama3_kernels.operands import DeltaNetState
 from sglang_drama3.engine.plan import Capacity
 from sglang_drama3.engine.pools import Pools
-from sglang_drama3.engine.rehearsal import Rehearsal
 from sglang_drama3.engine.shapes import Shape
 from sglang_drama3.engine.uploads import Uploader
+from sglang_drama3.probes.dummy_step import Rehearsal
 from tests.kernels.real_shapes import CAPACITY, sample_model
 
 

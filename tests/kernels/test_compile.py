@@ -9,7 +9,7 @@ import torch
 from drama3_kernels.fused import tiles
 from drama3_kernels.launch import compile_only
 from sglang_drama3.engine.tables import table_layout
-from sglang_drama3.engine.tuning import served_shapes
+from sglang_drama3.tuning.model import served_shapes
 from tests.kernels.compiling import SHARED_MEMORY, compiled_for, resources
 from tests.kernels.real_shapes import REAL, random_weights, sample_model
 

@@ -11,12 +11,12 @@ import torch.nn.functional as F
 
 from drama3_kernels import fused
 from drama3_kernels.fused import tiles
-from sglang_drama3.engine import tuning
-from sglang_drama3.engine.selfcheck import compare
 from sglang_drama3.engine.shapes import Shape
-from tests.engine.standins import SOUND
+from sglang_drama3.selfcheck.model import compare
+from sglang_drama3.tuning import model as tuning
 from tests.kernels.steps import Step, rehearse
 from tests.kernels.where import runs_kernels
+from tests.selfcheck.fake_ops import SOUND
 
 pytestmark = runs_kernels
 STEP = Step(Shape(4, 4), (5, 9, 20))

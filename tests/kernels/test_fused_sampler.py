@@ -6,7 +6,7 @@ import torch
 
 from drama3_kernels import fused, reference
 from sglang_drama3.takes import Sampling
-from tests.kernels.drawing import drawing_batch, vocabulary_of
+from tests.kernels.sampling import drawing_batch, vocabulary_of
 from tests.kernels.steps import assert_all_equal
 from tests.kernels.where import DEVICE, ON_GPU, runs_kernels
 

@@ -10,8 +10,8 @@ from drama3_kernels import fused, reference
 from drama3_kernels.launch import compile_only
 from sglang_drama3.engine.plan import Capacity, PromptPiece, StepPlan
 from sglang_drama3.engine.pools import Pools
-from sglang_drama3.engine.selfcheck import compare
 from sglang_drama3.engine.uploads import Uploader
+from sglang_drama3.selfcheck.model import compare
 from sglang_drama3.takes import Sampling
 from tests.kernels import steps
 from tests.kernels.real_shapes import small_weights

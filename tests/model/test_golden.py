@@ -13,10 +13,10 @@ from drama3_kernels import fused, reference
 from drama3_kernels.reference.dense import normalize, total
 from drama3_kernels.reference.moe import dequantize
 from sglang_drama3.engine.core import Engine
-from sglang_drama3.engine.forcing import forced_logits
 from sglang_drama3.engine.plan import EngineOptions, PromptPiece, StepPlan
 from sglang_drama3.model.config import ModelConfig
 from sglang_drama3.model.loader import load_weights
+from sglang_drama3.probes.forcing import forced_logits
 from sglang_drama3.takes import Sampling
 from sglang_drama3.verify.logits import distance, reference_logits
 from tests.kernels.where import needs_gpu

@@ -12,7 +12,7 @@ from drama3_kernels import reference
 from drama3_kernels.batch import SLOT_ROW, SLOT_WINDOW, WINDOW
 from drama3_kernels.reference.sampling import gumbel, survivors
 from sglang_drama3.takes import Sampling
-from tests.kernels.drawing import drawing_batch, vocabulary_of
+from tests.kernels.sampling import drawing_batch, vocabulary_of
 
 
 def by_the_rules(logits, temperature, top_k, top_p, keep_edge):

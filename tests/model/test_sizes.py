@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file
 
 from drama3_kernels import reference
-from sglang_drama3.engine.forcing import forced_logits
-from sglang_drama3.engine.rehearsal import random_rows
+from sglang_drama3.probes.dummy_step import random_rows
+from sglang_drama3.probes.forcing import forced_logits
 from tests.model.checkpoints import load, random_tensors, small_config, write
 from tests.model.plain import plain_logits
 

@@ -10,9 +10,9 @@ from sglang_omni.pipeline.mp_runner import build_stage_groups
 from sglang_omni.pipeline.runtime_config import prepare_pipeline_runtime
 
 from sglang_drama3.runtime.config import Drama3ServerConfig
-from sglang_drama3.runtime.launch import load_config
-from sglang_drama3.runtime.placement import placed
-from sglang_drama3.runtime.register import register
+from sglang_drama3.runtime.launchers.command import load_config
+from sglang_drama3.runtime.launchers.placement import placed
+from sglang_drama3.runtime.launchers.register import register
 from tests.servers import ROOT
 
 PRESETS = ROOT / "server_configs"

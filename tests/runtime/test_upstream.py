@@ -16,16 +16,17 @@ from sglang_omni.scheduling.message import StageScheduler
 from sglang_omni.scheduling.omni_scheduler import OmniScheduler
 from sglang_omni.serve import launcher
 
-from sglang_drama3.runtime import client, server
-from sglang_drama3.runtime.cache import SnapshotCache
-from sglang_drama3.runtime.chunking import MAX_CHUNK_FRAMES
 from sglang_drama3.runtime.config import Drama3ServerConfig
-from sglang_drama3.runtime.pages import PageStack
-from sglang_drama3.runtime.scheduler import EngineScheduler
-from sglang_drama3.runtime.vocoder import VocoderScheduler
-from tests.runtime.exact import ExactEngine
-from tests.runtime.harness import Harness
-from tests.runtime.test_scheduler import take
+from sglang_drama3.runtime.kvcache.pages import PageStack
+from sglang_drama3.runtime.kvcache.radix import SnapshotCache
+from sglang_drama3.runtime.launchers import server
+from sglang_drama3.runtime.scheduling.pacing import MAX_CHUNK_FRAMES
+from sglang_drama3.runtime.scheduling.scheduler import EngineScheduler
+from sglang_drama3.runtime.transport import client
+from sglang_drama3.runtime.vocoding.stage import VocoderScheduler
+from tests.runtime.scheduling.exact import ExactEngine
+from tests.runtime.scheduling.harness import Harness
+from tests.runtime.scheduling.test_scheduler import take
 from tests.servers import ROOT
 
 RUNTIME = ROOT / "sglang_drama3" / "runtime"

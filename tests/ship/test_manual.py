@@ -8,7 +8,7 @@ import pytest
 from sglang_drama3.cli import presets
 from sglang_drama3.model.config import ModelConfig
 from sglang_drama3.runtime.config import Drama3ServerConfig
-from sglang_drama3.runtime.launch import load_config
+from sglang_drama3.runtime.launchers.command import load_config
 from sglang_drama3.synthetic.sizes import SIZES, model_config
 from tests.servers import ROOT
 

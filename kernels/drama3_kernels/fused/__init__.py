@@ -7,7 +7,7 @@ from drama3_kernels.fused.attention import attention
 from drama3_kernels.fused.deltanet import deltanet
 from drama3_kernels.fused.dense import accumulate, logits, project, tower_step
 from drama3_kernels.fused.embedding import embed, tower_input
-from drama3_kernels.fused.moe import moe
+from drama3_kernels.fused.fp8_moe.layer import moe
 from drama3_kernels.fused.sampling import draw
 
 __all__ = [

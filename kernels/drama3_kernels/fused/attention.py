@@ -6,7 +6,7 @@ from torch import Tensor
 from drama3_kernels.batch import CHUNK_ROWS, Batch
 from drama3_kernels.fused import tiles
 from drama3_kernels.fused.attention_decode import attend_past, merge_and_store
-from drama3_kernels.fused.attention_prompt import attend_prompt, prepare_prompt
+from drama3_kernels.fused.attention_prefill import attend_prompt, prepare_prompt
 from drama3_kernels.launch import block, launch, require_power_of_two
 from drama3_kernels.operands import AttentionWeights
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from drama3_kernels.batch import CHUNK_ROWS, Batch
 from drama3_kernels.fused import tiles
 from drama3_kernels.fused.deltanet_decode import deltanet_decode
-from drama3_kernels.fused.deltanet_prompt import convolve_chunks, scan_chunks, solve_chunks
+from drama3_kernels.fused.deltanet_prefill import convolve_chunks, scan_chunks, solve_chunks
 from drama3_kernels.launch import launch, require_power_of_two
 from drama3_kernels.operands import DEFERRED, DeltaNetState, DeltaNetWeights
 

@@ -1,0 +1,1 @@
+"""What any route needs of HTTP: the gate, bodies, connections, replies and errors."""

@@ -1,0 +1,1 @@
+"""What a request says, and what it means: its fields, defaults, text and voices."""

@@ -1,0 +1,48 @@
+"""What a request means by the fields that it leaves out. That depends on whose client sent it."""
+
+from typing import Literal, TypeAlias
+
+from sglang_drama3.api.requests.models import SpeechRequest
+from sglang_drama3.audio.encode import Output
+from sglang_drama3.audio.formats import FORMATS, FormatName
+from sglang_drama3.errors import RequestError
+
+Delivery: TypeAlias = Literal["whole", "stream", "sse"]
+
+OPENAI_MODELS = ("tts-1", "tts-1-hd", "gpt-4o-mini-tts")
+OPENAI_VOICES = frozenset(
+    {"alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"}
+    | {"marin", "nova", "onyx", "sage", "shimmer", "verse"}
+)
+_OPENAI_PCM_RATE = 24_000
+
+
+def is_openai(request: SpeechRequest) -> bool:
+    """Dated snapshots count, and so does a gateway's prefix, as in `openai/tts-1`."""
+    return (request.model or "").rpartition("/")[2].lower().startswith(OPENAI_MODELS)
+
+
+def delivery(request: SpeechRequest) -> Delivery:
+    if request.stream_format == "sse":
+        return "sse"
+    if request.stream is None:
+        return "stream" if request.stream_format or is_openai(request) else "whole"
+    return "stream" if request.stream else "whole"
+
+
+def default_format(request: SpeechRequest) -> FormatName:
+    if is_openai(request):
+        return "mp3"
+    return "pcm" if request.stream or request.stream_format == "sse" else "wav"
+
+
+def output(request: SpeechRequest, source_rate: int, default: FormatName) -> Output:
+    chosen = FORMATS[request.response_format or default]
+    rate = request.sample_rate
+    if rate is None:
+        uncompressed_openai = not chosen.codec and is_openai(request)
+        rate = _OPENAI_PCM_RATE if uncompressed_openai else chosen.nearest_rate(source_rate)
+    elif chosen.nearest_rate(rate) != rate:
+        rates = ", ".join(map(str, chosen.rates))
+        raise RequestError("sample_rate", f"{chosen.name} can carry only {rates} Hz")
+    return Output(chosen, source_rate, rate, request.speed or 1.0)

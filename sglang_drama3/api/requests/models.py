@@ -1,0 +1,268 @@
+"""The one request model of the single, batch, WebSocket and `/v1/tts` routes.
+
+Null means unset everywhere. A field is honoured, refused by name, or listed by `ignored()`.
+"""
+
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from sglang_drama3.api.http.failures import short
+from sglang_drama3.audio.formats import FormatName
+from sglang_drama3.errors import RequestError
+from sglang_drama3.prompt.text import SPEAKERS
+from sglang_drama3.script.outcome import TAKE_FORMS
+from sglang_drama3.voices.store import MAX_TRANSCRIPT_CHARS
+
+MAX_REFERENCES = 32
+MAX_PREVIOUS_TAKES = 64
+_MAX_KEYS = 100
+_EXACT_FLOATS = 2**53 - 1
+_IGNORED = "Ignored; named in the X-Ignored-Fields header."
+
+Name = Annotated[str, Field(max_length=1024)]
+Transcript = Annotated[str, Field(max_length=MAX_TRANSCRIPT_CHARS)]
+Audio = Annotated[
+    str, Field(description="A data URI or bare base64; a path or URL if the server allows them.")
+]
+Code = Annotated[int, Field(strict=False)]  # SGLang-Omni takes 7.0 too
+CodeGrid = Annotated[
+    list[Annotated[list[Code], Field(fail_fast=True)]],
+    Field(fail_fast=True, description="Codes as [codebooks][frames]."),
+]
+
+
+def _add_spellings(schema: dict[str, Any], model: type["Wire"]) -> None:
+    for spelling, name in model.spellings.items():
+        entry = schema["properties"][name] | {"description": f"Another name for `{name}`."}
+        schema["properties"][spelling] = entry | {"title": spelling}
+
+
+class Wire(BaseModel):
+    """A JSON object with a closed set of keys, some of which have several spellings."""
+
+    model_config = ConfigDict(
+        extra="forbid", strict=True, allow_inf_nan=False, json_schema_extra=_add_spellings
+    )
+    spellings: ClassVar[dict[str, str]] = {}
+
+    @classmethod
+    def parse(cls, payload: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(payload)
+        except ValidationError as error:
+            raise _first_problem(error) from None
+
+    @classmethod
+    def respell(cls, payload: dict[str, Any]) -> dict[str, Any]:
+        """The fields that are set, each under its own name."""
+        if len(payload) > _MAX_KEYS:
+            raise RequestError("", f"has more than {_MAX_KEYS} fields")
+        fields: dict[str, Any] = {}
+        for key, value in payload.items():
+            if isinstance(value, float) and value.is_integer() and abs(value) <= _EXACT_FLOATS:
+                value = int(value)  # JSON has one type of number, and some languages write 7.0
+            if value is not None:
+                _put(fields, cls.spellings.get(key, key), value, key)
+        return fields
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read(cls, payload: Any) -> Any:
+        return cls.respell(payload) if isinstance(payload, dict) else payload
+
+
+class Sample(Wire):
+    """Speech and its text."""
+
+    spellings = {
+        "audio_path": "audio",
+        "ref_audio": "audio",
+        "data": "audio",
+        "ref_text": "text",
+        "ref_audio_codes": "vq_codes",
+    }
+
+    text: Transcript | None = None
+    audio: Audio | None = None
+    vq_codes: CodeGrid | None = None
+    media_type: Name | None = Field(None, description=_IGNORED)
+
+
+class Reference(Sample):
+    """A voice to imitate: `audio` or `vq_codes` with `text`, or a stored `voice`."""
+
+    voice: Name | None = None
+    speaker: int | None = Field(None, ge=0, le=SPEAKERS - 1, description="N of <|speaker:N|>.")
+
+
+class PreviousTake(Sample):
+    """Speech to continue from: an earlier reply's `id`, or `text` with `vq_codes` or `audio`."""
+
+    id: Name | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_bare_text(cls, payload: Any) -> Any:
+        if isinstance(payload, str):
+            raise RequestError("", f"text alone cannot be continued; {TAKE_FORMS}")
+        return payload
+
+
+class VoiceId(Wire):
+    id: Name
+
+
+class Generation(Wire):
+    """How the take is drawn. These fields may also be sent inside `extra_params`."""
+
+    max_new_tokens: int | None = Field(None, ge=1, le=2**31 - 1, description="Frames a chunk.")
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = Field(None, ge=-1, le=2**31 - 1, description="0 or -1: no cap.")
+    seed: int | None = Field(None, ge=-(2**63), le=2**64 - 1)
+    repetition_aware: bool | None = Field(None, description="Redraw a repeated token.")
+    split_text: bool | None = Field(None, description="Cut long text into chunks.")
+    silence_guard: bool | None = Field(None, description="Recover from silence and babble.")
+    repetition_penalty: float | None = Field(None, description=_IGNORED)
+
+
+class SpeechRequest(Generation):
+    """A speech request. In a batch or a WebSocket session, `input` comes separately."""
+
+    spellings = {
+        "text": "input",
+        "speaker": "voice",
+        "reference_id": "voice",
+        "format": "response_format",
+        "streaming": "stream",
+    }
+
+    input: str | None = Field(None, description="What to say.")
+    model: Name | None = Field(None, description="OpenAI's names select OpenAI's defaults.")
+    voice: Name | VoiceId | None = Field(None, description="Inline references win over it.")
+    references: list[Reference] | None = Field(None, max_length=MAX_REFERENCES, fail_fast=True)
+    ref_audio: Audio | None = None
+    ref_audio_codes: CodeGrid | None = None
+    ref_text: Transcript | None = None
+    previous_takes: list[PreviousTake] | None = Field(
+        None, max_length=MAX_PREVIOUS_TAKES, fail_fast=True
+    )
+    response_format: FormatName | None = None
+    sample_rate: int | None = Field(None, ge=8000, le=48_000)
+    speed: float | None = Field(None, ge=0.25, le=4, description="Keeps the pitch.")
+    stream: bool | None = None
+    stream_format: Literal["audio", "sse"] | None = None
+    extra_params: Generation | None = None
+    single_chunk: bool | None = Field(None, description="The opposite of `split_text`.")
+    task_type: Literal["Base"] | None = None
+    x_vector_only_mode: Literal[False] | None = None
+    stream_codec_output: Literal[False] | None = None
+
+    instructions: str | None = Field(None, description=_IGNORED)
+    language: Name | None = Field(None, description=_IGNORED)
+    token_count: int | None = Field(None, description=_IGNORED)
+    duration_tokens: int | None = Field(None, description=_IGNORED)
+    initial_codec_chunk_frames: int | None = Field(None, description=_IGNORED)
+    suppress_bootstrap_silence: bool | None = Field(None, description=_IGNORED)
+    chunk_length: int | None = Field(None, description=_IGNORED)
+    normalize: bool | None = Field(None, description=_IGNORED)
+    latency: Name | None = Field(None, description=_IGNORED)
+    use_memory_cache: Name | None = Field(None, description=_IGNORED)
+    user: Name | None = Field(None, description=_IGNORED)
+
+    @classmethod
+    def respell(cls, payload: dict[str, Any]) -> dict[str, Any]:
+        fields = super().respell(payload)
+        if isinstance(extra := fields.get("extra_params"), dict):
+            try:
+                Generation.parse(extra)
+            except RequestError as error:
+                raise within("extra_params", error) from None
+            del fields["extra_params"]
+            for key, value in Generation.respell(extra).items():
+                _put(fields, key, value, f"extra_params.{key}")
+        if isinstance(fields.get("single_chunk"), bool):
+            _put(fields, "split_text", not fields.pop("single_chunk"), "single_chunk")
+        if not isinstance(fields.get("previous_takes", []), list):
+            raise RequestError("previous_takes", f"must be a list; in it, {TAKE_FORMS}")
+        if isinstance(name := fields.get("response_format"), str):
+            fields["response_format"] = name.strip().lower()
+        if isinstance(name := fields.get("task_type"), str):
+            fields["task_type"] = name.strip().title()
+        return fields
+
+    @property
+    def voice_name(self) -> str | None:
+        return self.voice.id if isinstance(self.voice, VoiceId) else self.voice
+
+    def ignored(self) -> list[str]:
+        """The fields that were sent and change nothing."""
+        names = sorted(self.model_fields_set & _IGNORED_FIELDS)
+        if self.repetition_penalty == 1:
+            names.remove("repetition_penalty")
+        for name in ("references", "previous_takes"):
+            for index, sample in enumerate(getattr(self, name) or ()):
+                if sample.media_type is not None:  # audio is judged by its content
+                    names.append(f"{name}[{index}].media_type")
+        return names
+
+
+class BatchRequest(SpeechRequest):
+    """Several requests. The fields beside `items` are defaults that an item may override."""
+
+    items: list[SpeechRequest] = Field(min_length=1)
+
+
+class SessionConfig(SpeechRequest):
+    """The `session.config` message that opens the WebSocket `/v1/audio/speech/stream`."""
+
+    stream_audio: bool | None = Field(None, description="Send audio as it is made.")
+    split_granularity: Literal["sentence", "clause"] | None = None
+
+
+class EncodeRequest(Wire):
+    spellings = {"audio_path": "audio", "ref_audio": "audio", "data": "audio"}
+
+    audio: Audio | None = None
+
+
+_IGNORED_FIELDS = frozenset(
+    name for name, field in SpeechRequest.model_fields.items() if field.description == _IGNORED
+)
+
+
+def within(parent: str, error: RequestError) -> RequestError:
+    """The same error, for a field of `parent`."""
+    field = ".".join(filter(None, (parent, error.field))) or "body"
+    return RequestError(field, str(error).removeprefix(f"{error.field}: "))
+
+
+def _put(fields: dict[str, Any], name: str, value: Any, spelling: str) -> None:
+    try:
+        if fields.setdefault(name, value) is not value and fields[name] != value:
+            raise RequestError(spelling, f"gives {name} a second, different value; send it once")
+    except RecursionError:
+        raise RequestError(spelling, "is nested too deeply") from None
+
+
+_UNION_MEMBER = re.compile(r"constrained-str|function-before.*|VoiceId")
+
+
+def _first_problem(error: ValidationError) -> RequestError:
+    problem = error.errors(include_url=False, include_input=False)[0]
+    field = "".join(
+        f"[{part}]" if isinstance(part, int) else f".{short(part)}"
+        for part in problem["loc"]
+        if not _UNION_MEMBER.fullmatch(str(part))
+    ).removeprefix(".")
+    if isinstance(cause := problem.get("ctx", {}).get("error"), RequestError):
+        return within(field, cause)
+    if problem["type"] == "extra_forbidden":
+        return RequestError(field, "is not a field that this server takes")
+    if problem["type"] == "model_type":
+        return RequestError(field, "must be a JSON object")
+    if problem["type"] == "too_long":
+        return RequestError(field, f"must have at most {problem['ctx']['max_length']} items")
+    return RequestError(field, problem["msg"].replace("Input should", "must"))

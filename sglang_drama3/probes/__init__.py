@@ -1,0 +1,1 @@
+"""Ways to run the model with no scheduler, for the self-check, `verify`, `tune` and benchmarks."""

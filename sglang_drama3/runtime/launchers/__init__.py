@@ -1,0 +1,1 @@
+"""The ways to start a server, and the life of the API process."""

@@ -1,0 +1,1 @@
+"""The engine stage: our hooks into SGLang's scheduler, admission, and the pacing of packets."""

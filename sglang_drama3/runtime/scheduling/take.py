@@ -1,0 +1,93 @@
+"""One take inside the engine stage: its SGLang request, the rows drawn so far and its listener."""
+
+import time
+from array import array
+from dataclasses import replace
+
+import numpy as np
+from sglang.srt.managers.schedule_batch import Req
+from sglang.srt.sampling.sampling_params import SamplingParams
+
+from sglang_drama3.engine.plan import Capacity
+from sglang_drama3.errors import RequestError
+from sglang_drama3.model.config import ModelConfig
+from sglang_drama3.runtime.scheduling.admission import row_limit
+from sglang_drama3.runtime.scheduling.pacing import Pacer
+from sglang_drama3.takes import Rows, TakeRequest
+
+
+def checked(request: TakeRequest, config: ModelConfig, capacity: Capacity) -> TakeRequest:
+    """Refuses what would fault the device, and caps the frames at what the engine can hold."""
+    rows, lead_in = request.prompt.rows, request.lead_in
+    if rows.ndim != 2 or rows.shape[1] != 1 + config.codebooks or not len(rows):
+        raise RequestError("input", f"the prompt's rows have the shape {rows.shape}")
+    tokens, codes = rows[:, 0], rows[:, 1:]
+    if rows.min() < 0 or tokens.max() >= config.vocab_size or codes.max() >= config.codebook_size:
+        raise RequestError("input", "the prompt holds a token or code that the model lacks")
+    if lead_in is not None and (
+        lead_in.ndim != 2 or len(lead_in) != config.codebooks or lead_in.min(initial=0) < 0
+    ):
+        raise RequestError("lead_in", f"must be codes of the shape [{config.codebooks}, frames]")
+    if request.max_frames < 1:
+        raise RequestError("max_new_tokens", "must be at least 1")
+    limit = row_limit(capacity.context, capacity.kv_rows)
+    if len(rows) >= limit:
+        raise RequestError(
+            "input", f"the prompt has {len(rows)} rows, but this server holds {limit} in a take"
+        )
+    points = sorted({point for point in request.prompt.cache_points if 0 < point < len(rows)})
+    del points[1:-1]  # a piece can store two snapshots
+    return replace(
+        request,
+        prompt=replace(request.prompt, cache_points=tuple(points)),
+        max_frames=min(request.max_frames, limit - len(rows)),
+    )
+
+
+class Take:
+    __slots__ = (
+        "cached_rows",
+        "draws_left",
+        "ended",
+        "frames",
+        "held_since",
+        "id",
+        "pacer",
+        "req",
+        "request",
+        "sent",
+        "started_at",
+    )
+
+    def __init__(self, id: str, request: TakeRequest, keys: "array[int]", pacer: Pacer) -> None:
+        self.id, self.request, self.pacer = id, request, pacer
+        # SGLang sees hashes for tokens, and needs only the cap: the engine does the sampling.
+        self.req = Req(id, "", keys, SamplingParams(max_new_tokens=request.max_frames))
+        self.req.skip_radix_cache_insert = True  # the planner inserts, at the cache points alone
+        # The rows drawn, as bytes: lists would make garbage collection slow under long takes.
+        self.frames: list[bytes] = []
+        self.sent = 0  # of `frames`, to the vocoder
+        self.draws_left = request.max_frames  # counts launches, so it runs ahead of `frames`
+        self.held_since = time.monotonic()
+        self.started_at: float | None = None
+        self.cached_rows = 0
+        self.ended = False
+
+    @property
+    def is_heard(self) -> bool:
+        """Whether someone has heard audio that this take continues."""
+        return self.request.lead_in is not None or bool(self.frames)
+
+    @property
+    def unsent(self) -> int:
+        return len(self.frames) - self.sent
+
+    def drawn(self, first: int = 0) -> Rows:
+        """The rows drawn so far, from the `first` on."""
+        columns = self.request.prompt.rows.shape[1]
+        return np.frombuffer(b"".join(self.frames[first:]), np.int32).reshape(-1, columns)
+
+    def rows(self) -> Rows:
+        """What a prefill reads: after a retraction, the frames drawn so far too."""
+        prompt = self.request.prompt.rows
+        return np.concatenate([prompt, self.drawn()]) if self.frames else prompt

@@ -1,0 +1,68 @@
+"""What crosses between the API process and the stages, in types that msgpack can carry."""
+
+from dataclasses import astuple
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sglang_drama3.errors import BackendError, OverloadedError, RequestError
+from sglang_drama3.takes import Prompt, Sampling, TakeRequest
+
+ENGINE_STAGE = "tts_engine"
+VOCODER_STAGE = "vocoder"
+STATS_ACTION = "drama3_stats"
+CALLS_ACTION = "drama3_calls"
+_REQUEST_ERROR = "Drama 3 request: "
+_OVERLOADED = "The request queue is full."
+
+
+def pack_array(array: NDArray[Any]) -> list[Any]:
+    return [array.dtype.str, array.shape, array.tobytes()]
+
+
+def unpack_array(packed: list[Any]) -> NDArray[Any]:
+    dtype, shape, data = packed
+    return np.frombuffer(bytearray(data), dtype).reshape(shape)
+
+
+def pack_take(take: TakeRequest) -> dict[str, Any]:
+    seed, temperature, top_p, top_k, *switches = astuple(take.sampling)
+    # The low 64 bits of the seed, signed. Any larger top_k is no cap either.
+    seed, top_k = (int(seed) + 2**63) % 2**64 - 2**63, min(int(top_k), 2**31 - 1)
+    return {
+        "rows": pack_array(take.prompt.rows.astype(np.int32, copy=False)),
+        "cache_points": [int(point) for point in take.prompt.cache_points],
+        "sampling": [seed, float(temperature), float(top_p), top_k, *map(bool, switches)],
+        "max_frames": min(int(take.max_frames), 2**31 - 1),
+        "stream": bool(take.stream),
+        "lead_in": None if take.lead_in is None else pack_array(take.lead_in.astype(np.int32)),
+    }
+
+
+def unpack_take(packed: dict[str, Any]) -> TakeRequest:
+    return TakeRequest(
+        prompt=Prompt(unpack_array(packed["rows"]), tuple(packed["cache_points"])),
+        sampling=Sampling(*packed["sampling"]),
+        max_frames=packed["max_frames"],
+        stream=packed["stream"],
+        lead_in=None if packed["lead_in"] is None else unpack_array(packed["lead_in"]),
+    )
+
+
+def pack_error(error: Exception) -> str:
+    """Stages report errors as text, so the text carries the type."""
+    if isinstance(error, RequestError):
+        return f"{_REQUEST_ERROR}{error}"
+    if isinstance(error, OverloadedError):
+        return _OVERLOADED
+    return f"{type(error).__name__}: {error}"
+
+
+def unpack_error(text: str) -> Exception:
+    if text.startswith(_REQUEST_ERROR):
+        field, _, message = text.removeprefix(_REQUEST_ERROR).partition(": ")
+        return RequestError(field, message)
+    if text == _OVERLOADED:
+        return OverloadedError("the queue is full")
+    return BackendError(text)

@@ -1,0 +1,207 @@
+"""The vocoder stage: turns every ready chunk into samples in one codec call, and encodes clips."""
+
+import contextlib
+import gc
+import logging
+import queue
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from sglang_omni.proto import StagePayload
+from sglang_omni.scheduling.message import IncomingMessage, OutgoingMessage, put_messages
+
+from sglang_drama3.runtime.transport import wire
+from sglang_drama3.runtime.transport.watchdog import Calls
+from sglang_drama3.takes import Codes
+
+if TYPE_CHECKING:
+    from sglang_drama3.codec.decoder import StreamDecoder
+    from sglang_drama3.codec.encoder import Encoder
+
+logger = logging.getLogger(__name__)
+
+_GATHER_S = 0.002  # the longest wait for the rest of a step's chunks, which an abort may drop
+_REMEMBERED_ABORTS = 1024
+
+
+class _Chunk(NamedTuple):
+    codes: Codes
+    due: float  # when the listener needs it, on the monotonic clock
+    lead_in: bool
+
+
+@dataclass(slots=True)
+class _Stream:
+    chunks: deque[_Chunk] = field(default_factory=deque)
+    handle: int | None = None  # the decoder's
+    end: StagePayload | None = None
+
+
+class VocoderScheduler:
+    """Implements SGLang-Omni's `StageScheduler`. All state belongs to the thread in `start`."""
+
+    def __init__(
+        self, decoder: "StreamDecoder", encoder: "Encoder", max_streams: int, max_call_frames: int
+    ) -> None:
+        self.inbox: queue.Queue[IncomingMessage] = queue.Queue()
+        self.outbox: queue.Queue[OutgoingMessage] = queue.Queue()
+        self._decoder, self._encoder = decoder, encoder
+        self._max_streams, self._max_call_frames = max_streams, max_call_frames
+        self._streams: dict[str, _Stream] = {}
+        self._ready: dict[str, _Stream] = {}  # those with chunks
+        # The stage drops late messages too, but forgets aborted ids in no particular order.
+        self._aborted: deque[str] = deque(maxlen=_REMEMBERED_ABORTS)
+        self._encode_thread = ThreadPoolExecutor(1, "encode")
+        self._encodes: dict[str, Future[None]] = {}
+        self._calls = self._frames = self._encoded = 0
+        self._decoding, self._encoding = Calls("codec call"), Calls("clip encode")
+        self._more_coming = False
+        self._running = True
+
+    @property
+    def _free_handles(self) -> int:
+        return self._max_streams - self._decoder.open_streams
+
+    def warm_up_serving_thread(self) -> None:
+        gc.collect()
+        gc.freeze()
+
+    def start(self) -> None:
+        busy = False
+        while self._running:
+            busy = self.turn(wait=not busy)
+
+    def stop(self) -> None:
+        self._running = False
+        self._encode_thread.shutdown(wait=False, cancel_futures=True)
+        self.inbox.put(IncomingMessage("", "wakeup"))
+
+    def abort(self, request_id: str) -> None:
+        self.inbox.put(IncomingMessage(request_id, "abort"))
+
+    def admin(self, action: str, payload: Any = None) -> dict[str, Any]:
+        if action == wire.STATS_ACTION:
+            return {"data": self.stats()}
+        if action == wire.CALLS_ACTION:
+            return {"data": {"calls": self._decoding.running() + self._encoding.running()}}
+        return {"data": {"skipped": True, "unsupported": True}}
+
+    def stats(self) -> dict[str, float]:
+        return {
+            "vocoder_streams": len(self._streams),
+            "vocoder_free_streams": self._free_handles,
+            "pending_encodes": len(self._encodes),
+            "vocoder_calls_total": self._calls,
+            "vocoder_frames_total": self._frames,
+            "encodes_total": self._encoded,
+        }
+
+    def turn(self, wait: bool = False) -> bool:
+        """Takes in all messages and makes one codec call. Returns whether there was work."""
+        with contextlib.suppress(queue.Empty):
+            self._receive(self.inbox.get(wait))
+            while True:
+                self._receive(self.inbox.get(self._more_coming, _GATHER_S))
+        self._more_coming = False
+        batch = self._next_batch()
+        if not batch:
+            return False
+        with self._decoding:
+            self._decode(batch)
+        for request_id, _ in batch:
+            self._settle(request_id)
+        return True
+
+    def _receive(self, message: IncomingMessage) -> None:
+        request_id, data = message.request_id, message.data
+        if request_id not in self._streams and request_id in self._aborted:
+            return
+        if message.type == "stream_chunk":
+            stream = self._ready[request_id] = self._streams.setdefault(request_id, _Stream())
+            self._more_coming = data.metadata.get("more", False)
+            lead_in = data.metadata.get("lead_in", False)
+            stream.chunks.append(_Chunk(data.data.numpy(), data.metadata["due"], lead_in))
+        elif message.type == "new_request" and "samples" in data.request.params:
+            future = self._encodes[request_id] = self._encode_thread.submit(self._encode, data)
+            future.add_done_callback(lambda _: self._encodes.pop(request_id))
+        elif message.type == "new_request":  # from the engine, after the take's last chunk
+            self._streams.setdefault(request_id, _Stream()).end = data
+            self._settle(request_id)
+        elif message.type == "abort":
+            self._aborted.append(request_id)
+            self._close(request_id)
+            if (encode := self._encodes.get(request_id)) is not None:
+                encode.cancel()
+
+    def _next_batch(self) -> list[tuple[str, _Chunk]]:
+        """The most urgent chunks, one a stream. A stream waits if the decoder has no room."""
+        batch: list[tuple[str, _Chunk]] = []
+        room = self._max_call_frames
+        for request_id, stream in sorted(
+            self._ready.items(), key=lambda item: item[1].chunks[0].due
+        ):
+            if stream.handle is None:
+                if not self._free_handles:
+                    continue
+                stream.handle = self._decoder.open()
+            chunk = stream.chunks[0]
+            if batch and chunk.codes.shape[1] > room:
+                break
+            stream.chunks.popleft()
+            if chunk.codes.shape[1] > room:  # a long lead-in goes in parts, between other calls
+                stream.chunks.appendleft(chunk._replace(codes=chunk.codes[:, room:]))
+                chunk = chunk._replace(codes=chunk.codes[:, :room])
+            batch.append((request_id, chunk))
+            room -= chunk.codes.shape[1]
+        return batch
+
+    def _decode(self, batch: list[tuple[str, _Chunk]]) -> None:
+        heard: list[tuple[str, int, Codes]] = []
+        for request_id, chunk in batch:
+            handle = self._streams[request_id].handle
+            assert handle is not None
+            if chunk.lead_in:
+                self._decoder.prime(handle, chunk.codes)
+            else:
+                heard.append((request_id, handle, chunk.codes))
+        if not heard:
+            return
+        samples = self._decoder.launch([(handle, codes) for _, handle, codes in heard]).samples()
+        self._calls += 1
+        self._frames += sum(codes.shape[1] for _, _, codes in heard)
+        messages = [
+            OutgoingMessage(request_id, "stream", [wire.pack_array(codes), wire.pack_array(audio)])
+            for (request_id, _, codes), audio in zip(heard, samples, strict=True)
+        ]
+        put_messages(self.outbox, messages)
+
+    def _settle(self, request_id: str) -> None:
+        stream = self._streams[request_id]
+        if stream.chunks:
+            return
+        self._ready.pop(request_id, None)
+        if stream.end is not None:
+            self._close(request_id)
+            self.outbox.put(OutgoingMessage(request_id, "result", stream.end))
+
+    def _close(self, request_id: str) -> None:
+        self._ready.pop(request_id, None)
+        stream = self._streams.pop(request_id, None)
+        if stream is not None and stream.handle is not None:
+            self._decoder.close(stream.handle)
+
+    def _encode(self, payload: StagePayload) -> None:
+        """Runs on the encode thread. A failure, such as lack of memory, fails this clip alone."""
+        try:
+            with self._encoding:
+                codes = self._encoder.encode(wire.unpack_array(payload.request.params["samples"]))
+            payload.data = wire.pack_array(codes.astype(np.int32, copy=False))
+            self._encoded += 1
+            message = OutgoingMessage(payload.request_id, "result", payload)
+        except Exception as error:
+            logger.exception("Cannot encode a clip")
+            message = OutgoingMessage(payload.request_id, "error", wire.pack_error(error))
+        self.outbox.put(message)

@@ -1,0 +1,89 @@
+"""Drives the real scheduler in this process, a turn at a time."""
+
+from dataclasses import dataclass, field
+
+from sglang_omni.proto import OmniRequest, StagePayload
+from sglang_omni.scheduling.message import IncomingMessage
+
+from sglang_drama3.runtime.scheduling.admission import AdmissionPolicy
+from sglang_drama3.runtime.scheduling.pacing import ChunkPolicy
+from sglang_drama3.runtime.scheduling.scheduler import EngineScheduler
+from sglang_drama3.runtime.transport import wire
+from sglang_drama3.takes import TakeEnd
+
+NO_HOLD = AdmissionPolicy(max_hold_ms=0)
+
+
+@dataclass
+class Reply:
+    chunks: list = field(default_factory=list)
+    lead_in: list = field(default_factory=list)
+    end: TakeEnd | None = None
+    error: Exception | None = None
+
+    @property
+    def frames(self):
+        return [frame for chunk in self.chunks for frame in chunk.T.tolist()]
+
+    @property
+    def outcome(self):
+        return self.frames, self.end.finish_reason
+
+
+class Harness:
+    def __init__(self, engine, admission=NO_HOLD, **options):
+        self.engine = engine
+        self.scheduler = EngineScheduler(engine, 2048 / 44100, ChunkPolicy(), admission, **options)
+        self.replies = {}
+
+    def submit(self, take):
+        """Returns the take's id."""
+        name = str(len(self.replies))
+        self.replies[name] = Reply()
+        payload = StagePayload(name, OmniRequest(None, wire.pack_take(take)), None)
+        self.scheduler.inbox.put(IncomingMessage(name, "new_request", payload))
+        return name
+
+    def abort(self, name):
+        self.scheduler.inbox.put(IncomingMessage(name, "abort"))
+
+    def turn(self, times=1):
+        for _ in range(times):
+            self.scheduler.turn()
+        while not self.scheduler.outbox.empty():
+            message = self.scheduler.outbox.get()
+            reply = self.replies[message.request_id]
+            assert reply.end is None and reply.error is None
+            if message.type == "error":
+                reply.error = wire.unpack_error(str(message.data))
+            elif message.type == "result":
+                reply.end = TakeEnd(*message.data.data)
+            elif message.metadata.get("lead_in"):
+                reply.lead_in.append(message.data.numpy())
+            else:
+                reply.chunks.append(message.data.numpy())
+
+    def finish(self):
+        """Runs until no take is left, then checks that nothing has leaked."""
+        for _ in range(100_000):
+            self.turn()
+            if not self.scheduler.active_request_ids():
+                break
+        self.turn()
+        stats = self.stats
+        assert stats["free_slots"] == stats["slots"] and stats["queued_takes"] == 0
+        assert stats["free_pages"] + stats["cached_pages"] == stats["pages"]
+        assert bool(stats["cached_pages"]) == bool(stats["used_snapshots"])
+        free = self.scheduler.token_to_kv_pool_allocator
+        pages = free.alloc(stats["free_pages"])
+        assert len(set(pages.tolist())) == stats["free_pages"]
+        free.free(pages)
+
+    def run(self, *takes):
+        names = [self.submit(take) for take in takes]
+        self.finish()
+        return [self.replies[name] for name in names]
+
+    @property
+    def stats(self):
+        return self.scheduler.stats()

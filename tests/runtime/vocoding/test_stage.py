@@ -1,0 +1,114 @@
+"""The vocoder stage around the real codec, a turn at a time."""
+
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from sglang_omni.pipeline.stage.stream_queue import StreamItem
+from sglang_omni.proto import OmniRequest, StagePayload
+from sglang_omni.scheduling.message import IncomingMessage
+
+from sglang_drama3.codec.decoder import StreamDecoder
+from sglang_drama3.runtime.transport import wire
+from sglang_drama3.runtime.vocoding.stage import VocoderScheduler
+
+
+@pytest.fixture(scope="module")
+def decoder(checkpoint):
+    return StreamDecoder(checkpoint, "cpu", max_streams=4)
+
+
+def codes(seed, frames):
+    return np.random.default_rng(seed).integers(0, 128, (10, frames)).astype(np.int32)
+
+
+def send(vocoder, name, chunk, due=0.0, **metadata):
+    item = StreamItem(0, torch.from_numpy(chunk), "tts_engine", {"due": due, **metadata})
+    vocoder.inbox.put(IncomingMessage(name, "stream_chunk", item))
+
+
+def send_payload(vocoder, name, params=None):
+    payload = StagePayload(name, OmniRequest(None, params or {}), None)
+    vocoder.inbox.put(IncomingMessage(name, "new_request", payload))
+
+
+def output(vocoder):
+    while vocoder.turn():
+        pass
+    return [vocoder.outbox.get() for _ in range(vocoder.outbox.qsize())]
+
+
+def order(messages):
+    return [f"{message.request_id}:{message.type}" for message in messages]
+
+
+def test_ready_streams_share_one_call_and_end_after_their_audio(decoder):
+    vocoder = VocoderScheduler(decoder, None, 4, 64)
+    for name in "ab":
+        send(vocoder, name, codes(0, 2))
+    for name in "abc":
+        send_payload(vocoder, name)
+    assert order(output(vocoder)) == ["c:result", "a:stream", "b:stream", "a:result", "b:result"]
+    assert vocoder.stats()["vocoder_calls_total"] == 1 and decoder.open_streams == 0
+
+
+def test_a_call_waits_for_the_rest_of_a_step_but_not_for_ever(decoder, monkeypatch):
+    vocoder = VocoderScheduler(decoder, None, 4, 64)
+    send(vocoder, "alone", codes(0, 2), more=True)
+    assert order(output(vocoder)) == ["alone:stream"]
+
+    monkeypatch.setattr("sglang_drama3.runtime.vocoding.stage._GATHER_S", 60)
+    send(vocoder, "a", codes(0, 2), more=True)
+    threading.Timer(0.1, send, (vocoder, "b", codes(0, 2))).start()
+    assert order(output(vocoder)) == ["a:stream", "b:stream"]
+    assert vocoder.stats()["vocoder_calls_total"] == 2
+    for name in ("alone", "a", "b"):
+        vocoder.abort(name)
+    assert not output(vocoder)
+
+
+def test_the_most_urgent_chunk_goes_first_and_an_abort_frees_its_stream(decoder):
+    vocoder = VocoderScheduler(decoder, None, 2, 3)
+    for name, due in (("late", 3.0), ("urgent", 1.0), ("next", 2.0)):
+        send(vocoder, name, codes(0, 2), due)
+    assert order(output(vocoder)) == ["urgent:stream", "next:stream"]  # the decoder is full
+    vocoder.abort("urgent")
+    assert order(output(vocoder)) == ["late:stream"]
+    vocoder.abort("next")
+    vocoder.abort("late")
+    send(vocoder, "late", codes(0, 2))  # it was on its way
+    assert not output(vocoder) and decoder.open_streams == vocoder.stats()["vocoder_streams"] == 0
+
+
+def test_a_lead_in_is_silent_and_leaves_no_seam(decoder):
+    vocoder, frames = VocoderScheduler(decoder, None, 4, 12), codes(1, 20)
+    send(vocoder, "whole", frames)
+    send(vocoder, "joined", frames[:, :17], lead_in=True)
+    send(vocoder, "joined", frames[:, 17:])
+    audio = {"whole": [], "joined": []}
+    for name in audio:
+        send_payload(vocoder, name)
+    for message in output(vocoder):
+        if message.type == "stream":
+            audio[message.request_id].append(wire.unpack_array(message.data[1]))
+    whole, joined = (np.concatenate(parts).astype(int) for parts in audio.values())
+    assert len(joined) == 3 * 2048 and np.abs(whole[17 * 2048 :] - joined).max() <= 1
+
+
+def test_a_slow_or_failing_encode_holds_up_no_stream(decoder):
+    release = threading.Event()
+
+    def encode(samples):
+        release.wait(60)
+        raise MemoryError("no room")
+
+    vocoder = VocoderScheduler(decoder, SimpleNamespace(encode=encode), 4, 64)
+    send_payload(vocoder, "clip", {"samples": wire.pack_array(np.zeros(9, np.float32))})
+    send(vocoder, "take", codes(0, 1))
+    send_payload(vocoder, "take")
+    assert order(output(vocoder)) == ["take:stream", "take:result"]
+    release.set()
+    assert order([vocoder.outbox.get(timeout=60)]) == ["clip:error"]
+    vocoder.stop()

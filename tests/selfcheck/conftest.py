@@ -1,0 +1,3 @@
+from tests.engine.conftest import folder, weights
+
+__all__ = ["folder", "weights"]
