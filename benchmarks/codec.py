@@ -23,7 +23,7 @@ from sglang_drama3.codec.config import WEIGHTS_FILE, CodecConfig
 from sglang_drama3.codec.decoder import PendingAudio, StreamDecoder
 from sglang_drama3.codec.encoder import Encoder
 from sglang_drama3.codec.layout import tensor_shapes
-from sglang_drama3.synthetic.codec_weights import draw_codec
+from sglang_drama3.synthetic.codec_weights import random_codec
 from sglang_drama3.synthetic.noise import Noise
 
 # (streams, frames of each)
@@ -35,7 +35,7 @@ REPEATS = 20
 
 def write_weights(folder: Path) -> Path:
     noise = Noise(0, torch.device("cuda"))
-    torch.save(draw_codec(tensor_shapes(CodecConfig()), noise), folder / WEIGHTS_FILE)
+    torch.save(random_codec(tensor_shapes(CodecConfig()), noise), folder / WEIGHTS_FILE)
     return folder
 
 

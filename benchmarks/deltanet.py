@@ -25,7 +25,7 @@ from drama3_kernels import fused
 from drama3_kernels.fused import tiles
 from drama3_kernels.launch import compile_only
 from drama3_kernels.operands import DeltaNetState, DeltaNetWeights, Norm, Vocabulary
-from sglang_drama3.engine.plan import Capacity, PromptPiece, StepPlan
+from sglang_drama3.engine.plan import Capacity, Prefill, StepPlan
 from sglang_drama3.engine.pools import Pools
 from sglang_drama3.engine.shapes import exact_shape
 from sglang_drama3.engine.tables import table_layout
@@ -60,8 +60,8 @@ def our_pass(u: Tensor, net: DeltaNetWeights) -> Callable[[], Tensor]:
     """`u` is [prompts, rows, projection]."""
     count, length, _ = u.shape
     rows = np.zeros((length, 2), np.int32)
-    piece = partial(PromptPiece, rows=rows, start=0, end=length, pages=rows[:, 0])
-    plan = StepPlan(pieces=tuple(piece(1 + i, sampling=Sampling()) for i in range(count)))
+    prefill = partial(Prefill, rows=rows, start=0, end=length, pages=rows[:, 0])
+    plan = StepPlan(prefills=tuple(prefill(1 + i, sampling=Sampling()) for i in range(count)))
     one_layer = cast(Weights, SimpleNamespace(token_head=u, mixers=[SimpleNamespace(core=net)]))
     pools = Pools.allocate(one_layer, Capacity(count, 0, 0, length, 0, 0))
     layout = table_layout(exact_shape(plan), codebooks=1)

@@ -29,7 +29,7 @@ from sglang_drama3.engine.pools import Pools
 from sglang_drama3.model.config import ModelConfig
 from sglang_drama3.model.forward import Model
 from sglang_drama3.model.loader import load_weights
-from sglang_drama3.probes.dummy_step import Rehearsal
+from sglang_drama3.probes.dummy_step import DummyStep
 from sglang_drama3.probes.timing import Timer
 from sglang_drama3.synthetic import write_checkpoint
 
@@ -42,7 +42,7 @@ _PARTS = {
     "norms": ("_norm", "norm_", "_embed", "_tower_input"),
     "DeltaNet": ("deltanet", "convolve", "solve", "scan"),
     "attention": ("attend", "merge", "prepare"),
-    "sampling": ("_draw",),
+    "sampling": ("_sample",),
 }
 
 
@@ -89,9 +89,9 @@ def read_bandwidth() -> float:
     return data.nbytes / Timer().seconds(run, _REPLAYS)
 
 
-def distinct_experts(rehearsal: Rehearsal) -> float:
+def distinct_experts(dummy: DummyStep) -> float:
     """The mean over layers."""
-    counts, live = [], rehearsal.batch.slots > 0
+    counts, live = [], dummy.batch.slots > 0
 
     def count(name: str, args: tuple[Any, ...]) -> None:
         if name == "moe":
@@ -99,13 +99,13 @@ def distinct_experts(rehearsal: Rehearsal) -> float:
             logits = router_logits(normalize(total(stream), norm), weights)[live]
             counts.append(len(logits.topk(weights.top_k).indices.unique()))
 
-    replace(rehearsal.model, ops=_Watched(count)).step(rehearsal.batch)
+    replace(dummy.model, ops=_Watched(count)).step(dummy.batch)
     return mean(counts)
 
 
-def least_bytes(rehearsal: Rehearsal, experts: float) -> float:
+def least_bytes(dummy: DummyStep, experts: float) -> float:
     """The weights that the step uses, and each sequence's states, keys and values, all once."""
-    model, plan = rehearsal.model, rehearsal.plan
+    model, plan = dummy.model, dummy.plan
     weights = model.weights
     dense = [weights.token_head, *(w for m in weights.mixers for w in (m.into, m.out))]
     for layer in weights.tower:
@@ -115,8 +115,8 @@ def least_bytes(rehearsal: Rehearsal, experts: float) -> float:
     for moe in (layer.moe for layer in weights.backbone):
         size += moe.front.nbytes + moe.shared_down.nbytes
         size += experts * (moe.up[0].nbytes + moe.down[0].nbytes)
-    states = len(plan.decode_slots) + len(plan.pieces)
-    rows = int(plan.decode_positions.sum()) + sum(piece.end for piece in plan.pieces)
+    states = len(plan.decode_slots) + len(plan.prefills)
+    rows = int(plan.decode_positions.sum()) + sum(prefill.end for prefill in plan.prefills)
     for memory in model.memories:
         if isinstance(memory, DeltaNetState):
             size += states * (memory.memory[0].nbytes + memory.history[0].nbytes)
@@ -140,10 +140,10 @@ def trace(graph: torch.cuda.CUDAGraph) -> list[Launch]:
 
 
 def report(model: Model, steps: list[tuple[int, int]], by_kernel: bool) -> None:
-    rehearsals = [partial(Rehearsal.typical, model, *step) for step in steps]
+    dummies = [partial(DummyStep.typical, model, *step) for step in steps]
     with compile_only():
         for step in steps:
-            Rehearsal.typical(model.sample(), *step).step()
+            DummyStep.typical(model.abridged(), *step).step()
     limit, timer = read_bandwidth(), Timer()
     print(f"{torch.cuda.get_device_name()}, which reads {limit / 1e12:.2f} TB/s. Times in ms.\n")
     columns = [
@@ -157,12 +157,12 @@ def report(model: Model, steps: list[tuple[int, int]], by_kernel: bool) -> None:
         "Of limit",
     ]
     print(f"| {' | '.join(columns)} |\n|{'--:|' * len(columns)}")
-    for step, make in zip(steps, rehearsals, strict=True):
-        rehearsal = make()
-        seconds = timer.seconds(rehearsal.repeat, _REPLAYS)
+    for step, make in zip(steps, dummies, strict=True):
+        dummy = make()
+        seconds = timer.seconds(dummy.repeat, _REPLAYS)
         assert timer.graph is not None
-        launches, experts = trace(timer.graph), distinct_experts(rehearsal)
-        size = least_bytes(rehearsal, experts)
+        launches, experts = trace(timer.graph), distinct_experts(dummy)
+        size = least_bytes(dummy, experts)
         parts = [sum(each.seconds for each in launches if each.part == part) for part in _PARTS]
         cells = [*step, *(f"{1000 * each:.2f}" for each in (seconds, *parts)), len(launches)]
         cells += [f"{experts:.0f}", f"{size / 1e9:.1f}", f"{size / limit / seconds:.0%}"]

@@ -18,7 +18,7 @@ FinishReason: TypeAlias = Literal["stop", "length"]
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """How codes are drawn. Each draw depends on (seed, position, codebook) and its logits."""
+    """How codes are sampled. Each sample depends on (seed, position, codebook) and its logits."""
 
     seed: int = 0  # any integer; its low 64 bits count
     temperature: float = 1.0
@@ -43,7 +43,7 @@ class TakeRequest:
     prompt: Prompt
     sampling: Sampling
     max_frames: int
-    # False when nobody listens yet, which lets the vocoder use large chunks from the start.
+    # False when nobody listens yet, which lets the vocoder use large packets from the start.
     stream: bool = True
     # Frames that the listener heard just before. The vocoder decodes them first and drops their
     # samples, so that the take's audio joins them without a seam.
@@ -51,11 +51,14 @@ class TakeRequest:
 
 
 @dataclass(frozen=True, slots=True)
-class AudioChunk:
+class AudioPacket:
     """Whole frames, with the codes that made them."""
 
     codes: Codes
     samples: NDArray[np.int16]  # [frames * samples_per_frame], mono
+
+
+AudioChunk = AudioPacket  # its name in 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,8 +71,8 @@ class TakeEnd:
 class Backend(Protocol):
     """The pipeline as the front end sees it. Failures raise the types in `errors`."""
 
-    def generate(self, take: TakeRequest) -> AsyncGenerator[AudioChunk | TakeEnd, None]:
-        """Yields chunks (maybe none), then one `TakeEnd`. Closing the generator aborts the take."""
+    def generate(self, take: TakeRequest) -> AsyncGenerator[AudioPacket | TakeEnd, None]:
+        """Yields packets (maybe none), then one `TakeEnd`. Closing it aborts the take."""
         ...
 
     async def encode(self, samples: NDArray[np.float32]) -> Codes:

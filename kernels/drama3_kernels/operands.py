@@ -1,6 +1,7 @@
 """What the operations take, in the layouts that the kernels read.
 
-Shapes use T for the rows of a step, S for its draws, D for the model's width and C for codebooks.
+Shapes use T for the rows of a step, S for its outputs (the rows that sample), D for the model's
+width and C for codebooks.
 """
 
 from dataclasses import dataclass

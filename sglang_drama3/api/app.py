@@ -30,7 +30,7 @@ def create_app(
 ) -> FastAPI:
     """While `healthy()` is false, `/health` fails and new requests get 503; open ones go on.
 
-    `take_rows` is the engine's limit on a prompt plus the frames drawn from it.
+    `take_rows` is the engine's limit on a prompt plus the frames sampled from it.
     """
     service = Service(backend, model_folder, model_name, settings, healthy, take_rows)
 

@@ -29,7 +29,7 @@ _FACTORS = (0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 5)
 
 
 class Playback:
-    """A listener who starts at the first chunk, and waits whenever the audio runs out."""
+    """A listener who starts at the first packet, and waits whenever the audio runs out."""
 
     __slots__ = ("_runs_out", "first_audio_s", "seconds", "since", "underruns", "worst_gap_s")
 
@@ -69,7 +69,7 @@ class Metrics:
         self._underruns = self._counter("underruns", "Times that a live stream ran out of audio.")
         self._guard = self._counter("guard_events", "Acts of the silence guard.", "kind", "action")
         self._first_audio = self._histogram(
-            "first_audio_seconds", "From a stream's arrival to its first chunk.", _DELAYS
+            "first_audio_seconds", "From a stream's arrival to its first packet.", _DELAYS
         )
         self._worst_gap = self._histogram(
             "worst_underrun_seconds", "The longest gap of each stream.", (0, *_DELAYS)
@@ -86,7 +86,7 @@ class Metrics:
                 self._guard.labels(kind, action)
 
     def record(self, outcome: Outcome, playback: Playback, live: bool) -> None:
-        """Counts a request once, at its end, so that a chunk costs only `Playback.hear`."""
+        """Counts a request once, at its end, so that a packet costs only `Playback.hear`."""
         self._finished.labels(outcome.finish_reason or outcome.status).inc()
         self._frames.inc(outcome.completion_tokens)
         for event in outcome.guard:

@@ -105,7 +105,7 @@ class Service:
         since: float,
         live: bool,
     ) -> None:
-        """Hands each chunk to `write`. However that ends, the outcome is kept and counted."""
+        """Hands each packet to `write`. However that ends, the outcome is kept and counted."""
         playback, samples_per_second = Playback(since), output.source_rate * output.speed
         try:
             async with aclosing(performance.audio()) as audio:

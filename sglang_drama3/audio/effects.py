@@ -1,4 +1,4 @@
-"""Tempo and rate changes that carry their state from chunk to chunk, so they leave no seams."""
+"""Tempo and rate changes that carry their state from packet to packet, so they leave no seams."""
 
 from fractions import Fraction
 

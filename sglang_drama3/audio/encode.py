@@ -42,7 +42,7 @@ class Output:
 
 
 class StreamEncoder:
-    """Gives each chunk's bytes as soon as the format allows. Plain audio is not even copied."""
+    """Gives each packet's bytes as soon as the format allows. Plain audio is not even copied."""
 
     def __init__(self, output: Output) -> None:
         self._header = wav_header(output.rate, None) if output.format.name == "wav" else b""

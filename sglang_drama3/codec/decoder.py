@@ -1,4 +1,4 @@
-"""Decodes many streams a chunk at a time, with the samples that one whole decode would give."""
+"""Decodes many streams a packet at a time, with the samples that one whole decode would give."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from drama3_kernels.codec.frames import MAX_CHUNK, ZERO_BANK, Chunk, next_bank
+from drama3_kernels.codec.frames import MAX_PACKET, ZERO_BANK, Packet, next_bank
 from sglang_drama3.codec.checkpoint import CodecWeights
 from sglang_drama3.codec.network import DecoderNetwork
 from sglang_drama3.codec.runner import Call, EagerRunner, Runner
@@ -27,14 +27,14 @@ class PendingAudio:
 
     def __init__(self, calls: list[Call], spans: list[list[tuple[int, slice]]]) -> None:
         self._calls = calls
-        self._spans = spans  # for each chunk: (call, frames of that call), in order
+        self._spans = spans  # for each packet: (call, frames of that call), in order
         self._samples: list[NDArray[np.int16]] | None = None
 
     def done(self) -> bool:
         return all(call.done() for call in self._calls[-1:])
 
     def samples(self) -> list[NDArray[np.int16]]:
-        """One array for each chunk launched. Waits with the GIL released."""
+        """One array for each packet launched. Waits with the GIL released."""
         if self._samples is None:
             results = [call.samples() for call in self._calls]
             self._samples = [
@@ -89,7 +89,7 @@ class StreamDecoder:
         return stream
 
     def close(self, stream: int) -> None:
-        """Frees the stream at once. Chunks that were launched still give their samples."""
+        """Frees the stream at once. Packets that were launched still give their samples."""
         self._check_open(stream)
         del self._streams[stream]
         self._free.append(stream)
@@ -99,22 +99,22 @@ class StreamDecoder:
         self._check(stream, codes)
         # Frames beyond the convolutions' reach matter only to attention.
         early, late = codes[:, : -self._reach], codes[:, -self._reach :]
-        for first in range(0, early.shape[1], MAX_CHUNK):
-            self._runner.remember(self._advance(stream, early[:, first : first + MAX_CHUNK]))
+        for first in range(0, early.shape[1], MAX_PACKET):
+            self._runner.remember(self._advance(stream, early[:, first : first + MAX_PACKET]))
         if early.size:
             self._streams[stream].bank = ZERO_BANK
         self.launch([(stream, late)])
 
-    def launch(self, chunks: Sequence[tuple[int, Codes]]) -> PendingAudio:
-        """Starts decoding each (stream, codes [codebooks, frames]). Chunks may be of any size."""
-        for stream, codes in chunks:
+    def launch(self, packets: Sequence[tuple[int, Codes]]) -> PendingAudio:
+        """Starts decoding each (stream, codes [codebooks, frames]). Packets may be of any size."""
+        for stream, codes in packets:
             self._check(stream, codes)
-        batches: list[list[Chunk]] = []
+        batches: list[list[Packet]] = []
         sizes: list[int] = []
         spans: list[list[tuple[int, slice]]] = []
         latest: dict[int, int] = {}  # the last batch that holds each stream
         limit = self._runner.max_frames
-        for stream, codes in chunks:
+        for stream, codes in packets:
             spans.append([])
             while codes.shape[1]:
                 batch = latest.get(stream, -1) + 1
@@ -123,7 +123,7 @@ class StreamDecoder:
                 if batch == len(sizes):
                     batches.append([])
                     sizes.append(0)
-                length = min(codes.shape[1], MAX_CHUNK, limit - sizes[batch])
+                length = min(codes.shape[1], MAX_PACKET, limit - sizes[batch])
                 batches[batch].append(self._advance(stream, codes[:, :length]))
                 spans[-1].append((batch, slice(sizes[batch], sizes[batch] + length)))
                 sizes[batch] += length
@@ -131,12 +131,12 @@ class StreamDecoder:
                 codes = codes[:, length:]
         return PendingAudio([self._runner.decode(batch) for batch in batches], spans)
 
-    def _advance(self, stream: int, codes: Codes) -> Chunk:
+    def _advance(self, stream: int, codes: Codes) -> Packet:
         state = self._streams[stream]
-        chunk = Chunk(codes, state.frames, stream, state.bank, next_bank(stream, state.bank))
+        packet = Packet(codes, state.frames, stream, state.bank, next_bank(stream, state.bank))
         state.frames += codes.shape[1]
-        state.bank = chunk.target
-        return chunk
+        state.bank = packet.target
+        return packet
 
     def _check(self, stream: int, codes: Codes) -> None:
         self._check_open(stream)

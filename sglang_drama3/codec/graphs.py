@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from drama3_kernels.codec import fast
-from drama3_kernels.codec.frames import MAX_CHUNK, Chunk, fill_table
+from drama3_kernels.codec.frames import MAX_PACKET, Packet, fill_table
 from drama3_kernels.launch import compile_only
 from sglang_drama3.capturing import capturing
 from sglang_drama3.codec.network import DecoderNetwork
@@ -76,32 +76,32 @@ class GraphRunner:
             self._graphs = {
                 frames: self._capture(partial(self._decode, frames)) for frames in BUCKETS[::-1]
             }
-            self._remember, _ = self._capture(partial(self._transform, MAX_CHUNK))
+            self._remember, _ = self._capture(partial(self._transform, MAX_PACKET))
             self._idle = deque(_Transfer(network) for _ in range(_READY_TRANSFERS))
             self._stream.synchronize()
 
-    def decode(self, chunks: list[Chunk]) -> Call:
-        frames = count_frames(chunks)
+    def decode(self, packets: list[Packet]) -> Call:
+        frames = count_frames(packets)
         bucket = BUCKETS[bisect.bisect_left(BUCKETS, frames)]
         graph, samples = self._graphs[bucket]
         with torch.cuda.stream(self._stream):
-            transfer = self._upload(chunks)
+            transfer = self._upload(packets)
             graph.replay()
             transfer.samples[:frames].copy_(samples[:frames], non_blocking=True)
             transfer.finished.record(self._stream)
         return _GraphCall(transfer, frames, self._idle)
 
-    def remember(self, chunk: Chunk) -> None:
+    def remember(self, packet: Packet) -> None:
         with torch.cuda.stream(self._stream):
-            transfer = self._upload([chunk])
+            transfer = self._upload([packet])
             self._remember.replay()
             transfer.finished.record(self._stream)
         self._idle.append(transfer)
 
-    def _upload(self, chunks: list[Chunk]) -> _Transfer:
+    def _upload(self, packets: list[Packet]) -> _Transfer:
         reusable = self._idle and self._idle[0].finished.query()
         transfer = self._idle.popleft() if reusable else _Transfer(self._network)
-        fill_table(transfer.table_array, chunks)
+        fill_table(transfer.table_array, packets)
         self._table.copy_(transfer.table, non_blocking=True)
         return transfer
 

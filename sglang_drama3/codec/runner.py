@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from drama3_kernels.codec import reference
-from drama3_kernels.codec.frames import MAX_CHUNK, Chunk, fill_table
+from drama3_kernels.codec.frames import MAX_PACKET, Packet, fill_table
 from sglang_drama3.codec.network import DecoderNetwork
 
 
@@ -23,9 +23,9 @@ class Call(Protocol):
 class Runner(Protocol):
     max_frames: int
 
-    def decode(self, chunks: list[Chunk]) -> Call: ...
+    def decode(self, packets: list[Packet]) -> Call: ...
 
-    def remember(self, chunk: Chunk) -> None:
+    def remember(self, packet: Packet) -> None:
         """Advances the attention cache alone."""
         ...
 
@@ -44,30 +44,30 @@ class _FinishedCall:
 class EagerRunner:
     """Does the work before it returns."""
 
-    max_frames = MAX_CHUNK
+    max_frames = MAX_PACKET
 
     def __init__(self, network: DecoderNetwork, slots: int) -> None:
         self._network = network
         self.state = network.new_state(slots)
 
     @torch.inference_mode()
-    def decode(self, chunks: list[Chunk]) -> Call:
-        table = make_table(self._network, chunks)
+    def decode(self, packets: list[Packet]) -> Call:
+        table = make_table(self._network, packets)
         x = self._network.transform(reference, self.state, table)
         samples = self._network.synthesize(reference, self.state, table, x)
         return _FinishedCall(samples.cpu().numpy())
 
     @torch.inference_mode()
-    def remember(self, chunk: Chunk) -> None:
-        self._network.transform(reference, self.state, make_table(self._network, [chunk]))
+    def remember(self, packet: Packet) -> None:
+        self._network.transform(reference, self.state, make_table(self._network, [packet]))
 
 
-def count_frames(chunks: list[Chunk]) -> int:
-    return sum(chunk.codes.shape[1] for chunk in chunks)
+def count_frames(packets: list[Packet]) -> int:
+    return sum(packet.codes.shape[1] for packet in packets)
 
 
-def make_table(network: DecoderNetwork, chunks: list[Chunk], rows: int = 0) -> torch.Tensor:
+def make_table(network: DecoderNetwork, packets: list[Packet], rows: int = 0) -> torch.Tensor:
     """The frame table on the network's device, padded to at least `rows`."""
-    table = np.empty((max(count_frames(chunks), rows), network.table_width), np.int32)
-    fill_table(table, chunks)
+    table = np.empty((max(count_frames(packets), rows), network.table_width), np.int32)
+    fill_table(table, packets)
     return torch.from_numpy(table).to(network.device)

@@ -58,7 +58,7 @@ class Engine:
         def launch(plan: StepPlan) -> PendingStep:
             batch = uploader.batch(plan)
             self.model.step(batch)
-            return PendingStep(batch.drawn[batch.draw_rows >= 0].numpy())
+            return PendingStep(batch.sampled[batch.logit_rows >= 0].numpy())
 
         return launch
 

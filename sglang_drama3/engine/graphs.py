@@ -36,7 +36,7 @@ class _Graphs(NamedTuple):
     backbone: torch.cuda.CUDAGraph
     neck: torch.cuda.CUDAGraph
     tail: torch.cuda.CUDAGraph
-    drawn: Tensor
+    sampled: Tensor
 
 
 class GraphRunner:
@@ -50,7 +50,7 @@ class GraphRunner:
         words = max(layout.words for layout in self._layouts.values())
         self._tables, self._tower_tables = (pools.slot_table.new_zeros(words) for _ in range(2))
         self._graphs: dict[Shape, _Graphs] = {}
-        size = max(shape.draws for shape in shapes), 1 + len(embeddings.codes)
+        size = max(shape.outputs for shape in shapes), 1 + len(embeddings.codes)
         self._ring = cycle(
             [
                 (Uploader(pools, embeddings), _pinned(size), torch.cuda.Event())
@@ -60,9 +60,9 @@ class GraphRunner:
         self._neck_ended = torch.cuda.Event()
         self._previous = StepPlan(), torch.cuda.Event()
         with compile_only():
-            sample = model.sample()
+            abridged = model.abridged()
             for layout in self._layouts.values():
-                sample.step(layout.batch(self._tables, self._slot_table))
+                abridged.step(layout.batch(self._tables, self._slot_table))
 
     def capture(self) -> None:
         pools = torch.cuda.graph_pool_handle(), torch.cuda.graph_pool_handle()
@@ -80,13 +80,13 @@ class GraphRunner:
             shape = next((each for each in self._layouts if each.holds(needed)), None)
             if shape is None:
                 raise ValueError(f"a step of {needed} exceeds the engine's capacity")
-        graphs, (uploader, drawn, ended) = self._graphs[shape], next(self._ring)
+        graphs, (uploader, sampled, ended) = self._graphs[shape], next(self._ring)
         (previous, previous_ended), self._previous = self._previous, (plan, ended)
         ended.synchronize()
         with torch.cuda.stream(self._stream):
             if plan.rewrites_slots_of(previous):
                 self._stream.wait_event(previous_ended)
-            draws = uploader.upload(plan, shape, self._tables)
+            outputs = uploader.upload(plan, shape, self._tables)
             graphs.backbone.replay()
             self._stream.wait_event(previous_ended)
             graphs.neck.replay()
@@ -94,9 +94,9 @@ class GraphRunner:
         with torch.cuda.stream(self._tail_stream):
             self._tail_stream.wait_event(self._neck_ended)
             graphs.tail.replay()
-            drawn[: shape.draws].copy_(graphs.drawn, non_blocking=True)
+            sampled[: shape.outputs].copy_(graphs.sampled, non_blocking=True)
             ended.record(self._tail_stream)
-        return PendingStep(drawn.numpy()[:draws], ended)
+        return PendingStep(sampled.numpy()[:outputs], ended)
 
     def _capture(self, layout: TableLayout, backbone_pool: Any, tower_pool: Any) -> _Graphs:
         """The tower shares nothing with a backbone that runs beside it.
@@ -114,7 +114,7 @@ class GraphRunner:
             stream = model.neck(stream, copy, model.sampler(copy))
         with capturing(self._tail_stream, tower_pool) as tail:
             model.tail(stream, copy, model.sampler(copy))
-        return _Graphs(backbone, neck, tail, copy.drawn)
+        return _Graphs(backbone, neck, tail, copy.sampled)
 
 
 def _pinned(size: tuple[int, int]) -> Tensor:

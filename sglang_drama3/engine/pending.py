@@ -11,11 +11,11 @@ from sglang_drama3.takes import Rows
 class PendingStep:
     """A launched step. Collect it before four more are launched."""
 
-    _drawn: Rows
+    _sampled: Rows
     _event: torch.cuda.Event | None = None
 
     def rows(self) -> Rows:
-        """Waits for the step. One row for each decode slot, then each piece that draws."""
+        """Waits for the step. One row for each decode slot, then each prefill that samples."""
         if self._event is not None:
             self._event.synchronize()
-        return self._drawn.copy()
+        return self._sampled.copy()

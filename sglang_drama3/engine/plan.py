@@ -30,29 +30,32 @@ class Capacity:
     kv_rows: int  # pages, of one row each, are 1..kv_rows
     snapshots: int  # snapshots are 0..snapshots - 1
     context: int
-    max_prompt_rows: int  # over all pieces of a step
-    max_pieces: int  # in a step
+    max_prompt_rows: int  # over all prefills of a step
+    max_prefills: int  # in a step
 
 
 @dataclass(frozen=True, slots=True)
-class PromptPiece:
-    """Rows `start..end - 1` of a sequence. The piece that ends the rows also draws a frame."""
+class Prefill:
+    """Rows `start..end - 1` of a sequence. The prefill that ends the rows also samples a frame."""
 
     slot: int
-    rows: Rows  # the whole sequence: the prompt, plus the frames drawn before a retraction
+    rows: Rows  # the whole sequence: the prompt, plus the frames sampled before a retraction
     start: int
     end: int
     pages: NDArray[np.int32]  # [end], the KV page of every row so far
     sampling: Sampling
     # The snapshot that holds the state after `start` rows. With None the state is empty if
-    # `start` is 0, and otherwise what the slot's last piece left.
+    # `start` is 0, and otherwise what the slot's last prefill left.
     restore: int | None = None
-    # (n, snapshot): keep the state after n rows, with start < n <= end. At most two a piece.
+    # (n, snapshot): keep the state after n rows, with start < n <= end. At most two a prefill.
     snapshots: tuple[tuple[int, int], ...] = ()
 
     @property
-    def draws(self) -> bool:
+    def is_last(self) -> bool:
         return self.end == len(self.rows)
+
+
+PromptPiece = Prefill  # its name in 0.1
 
 
 def _no_rows() -> NDArray[np.int32]:
@@ -61,9 +64,9 @@ def _no_rows() -> NDArray[np.int32]:
 
 @dataclass(frozen=True, slots=True)
 class StepPlan:
-    """One pass of the model. It draws a row for each decode slot, then each piece that `draws`.
+    """One pass of the model. It samples a row for each decode slot, then each last prefill.
 
-    A decode slot reads the row that its previous step drew, which stays on the device, so a plan
+    A decode slot reads the row that its previous step sampled, which stays on the device, so a plan
     can be launched before the previous step's rows are known. No snapshot may be both restored
     and stored in one plan.
     """
@@ -71,13 +74,16 @@ class StepPlan:
     decode_slots: NDArray[np.int32] = field(default_factory=_no_rows)
     decode_positions: NDArray[np.int32] = field(default_factory=_no_rows)  # of the row read
     decode_pages: NDArray[np.int32] = field(default_factory=_no_rows)  # where its KV goes
-    pieces: tuple[PromptPiece, ...] = ()
+    prefills: tuple[Prefill, ...] = ()
     # (slot, pages): the slot's first rows now live in these pages. Applied before the pass.
     remaps: tuple[tuple[int, NDArray[np.int32]], ...] = ()
 
     def rewrites_slots_of(self, earlier: "StepPlan") -> bool:
         """Whether uploading this changes the settings or pages of a slot that `earlier` ran."""
-        rewritten = {*(piece.slot for piece in self.pieces), *(slot for slot, _ in self.remaps)}
+        rewritten = {
+            *(prefill.slot for prefill in self.prefills),
+            *(slot for slot, _ in self.remaps),
+        }
         return bool(rewritten) and not rewritten.isdisjoint(
-            [*earlier.decode_slots.tolist(), *(piece.slot for piece in earlier.pieces)]
+            [*earlier.decode_slots.tolist(), *(prefill.slot for prefill in earlier.prefills)]
         )

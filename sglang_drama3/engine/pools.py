@@ -12,7 +12,7 @@ from sglang_drama3.engine.plan import Capacity, EngineOptions
 from sglang_drama3.model.forward import Memory
 from sglang_drama3.model.weights import Mixer, Weights
 
-MAX_PIECES = 16
+MAX_PREFILLS = 16
 _STATE_DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 _STEP_BYTES = 2 << 30  # activations and graphs
 _CPU_BYTES = 1 << 30
@@ -83,7 +83,7 @@ class Pools:
                 "max_running_requests, or free the GPU"
             )
         capacity = Capacity(
-            running, kv_rows, snapshots, options.context, options.max_prompt_rows, MAX_PIECES
+            running, kv_rows, snapshots, options.context, options.max_prompt_rows, MAX_PREFILLS
         )
         return cls.allocate(weights, capacity, dtype, state_dtype)
 

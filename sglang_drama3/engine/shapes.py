@@ -2,43 +2,43 @@
 
 from typing import NamedTuple
 
-from drama3_kernels.batch import CHUNK_ROWS
-from sglang_drama3.engine.plan import Capacity, PromptPiece, StepPlan
+from drama3_kernels.batch import SEGMENT_ROWS
+from sglang_drama3.engine.plan import Capacity, Prefill, StepPlan
 
 _DECODE_ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128)
-_PROMPT_STEP_DRAWS = (16, 64, 128)
-_SPANS_A_PIECE = 3  # two snapshots cut a piece in three
+_PROMPT_STEP_OUTPUTS = (16, 64, 128)
+_SPANS_A_PREFILL = 3  # two snapshots cut a prefill in three
 
 
 class Shape(NamedTuple):
     rows: int
-    draws: int
-    pieces: int = 0
-    chunks: int = 0
+    outputs: int
+    prefills: int = 0
+    segments: int = 0
 
     def holds(self, other: "Shape") -> bool:
         return all(mine >= theirs for mine, theirs in zip(self, other, strict=True))
 
 
-def piece_chunks(piece: PromptPiece) -> list[tuple[int, int]]:
-    """(start, end) of each chunk. A chunk ends wherever a snapshot is taken."""
-    chunks, start = [], piece.start
-    for end in sorted({piece.end, *(rows for rows, _ in piece.snapshots)}):
-        chunks += [(at, min(at + CHUNK_ROWS, end)) for at in range(start, end, CHUNK_ROWS)]
+def prefill_segments(prefill: Prefill) -> list[tuple[int, int]]:
+    """(start, end) of each segment. A segment ends wherever a snapshot is taken."""
+    segments, start = [], prefill.start
+    for end in sorted({prefill.end, *(rows for rows, _ in prefill.snapshots)}):
+        segments += [(at, min(at + SEGMENT_ROWS, end)) for at in range(start, end, SEGMENT_ROWS)]
         start = end
-    return chunks
+    return segments
 
 
 def exact_shape(plan: StepPlan) -> Shape:
-    decodes, pieces = len(plan.decode_slots), plan.pieces
-    if not pieces:
+    decodes, prefills = len(plan.decode_slots), plan.prefills
+    if not prefills:
         return Shape(decodes, decodes)
     return Shape(
         # The one-row kernels only decode.
-        rows=max(2, decodes + sum(piece.end - piece.start for piece in pieces)),
-        draws=max(1, decodes + sum(piece.draws for piece in pieces)),
-        pieces=len(pieces),
-        chunks=sum(len(piece_chunks(piece)) for piece in pieces),
+        rows=max(2, decodes + sum(prefill.end - prefill.start for prefill in prefills)),
+        outputs=max(1, decodes + sum(prefill.is_last for prefill in prefills)),
+        prefills=len(prefills),
+        segments=sum(len(prefill_segments(prefill)) for prefill in prefills),
     )
 
 
@@ -49,10 +49,12 @@ def graph_shapes(capacity: Capacity, max_graph_batch: int | None = None) -> list
     sizes = [n for n in (*_DECODE_ROWS, *range(192, most, 64)) if n <= limit]
     shapes = [Shape(rows, rows) for rows in (*sizes, most)]
 
-    largest = -(-(capacity.max_prompt_rows + most) // CHUNK_ROWS) * CHUNK_ROWS
+    largest = -(-(capacity.max_prompt_rows + most) // SEGMENT_ROWS) * SEGMENT_ROWS
     for rows in (32, *range(64, min(512, largest), 64), *range(512, largest, 128)):
-        pieces = min(capacity.max_pieces, rows // 32)
-        draws = {min(n, rows, most) for n in (*_PROMPT_STEP_DRAWS, most)}
-        shapes += [Shape(rows, n, pieces, rows // CHUNK_ROWS + pieces + 2) for n in sorted(draws)]
-    chunks = largest // CHUNK_ROWS + _SPANS_A_PIECE * capacity.max_pieces
-    return [*shapes, Shape(largest, most, capacity.max_pieces, chunks)]
+        prefills = min(capacity.max_prefills, rows // 32)
+        outputs = {min(n, rows, most) for n in (*_PROMPT_STEP_OUTPUTS, most)}
+        shapes += [
+            Shape(rows, n, prefills, rows // SEGMENT_ROWS + prefills + 2) for n in sorted(outputs)
+        ]
+    segments = largest // SEGMENT_ROWS + _SPANS_A_PREFILL * capacity.max_prefills
+    return [*shapes, Shape(largest, most, capacity.max_prefills, segments)]

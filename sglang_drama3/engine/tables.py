@@ -10,8 +10,8 @@ from torch import Tensor
 from drama3_kernels import batch as columns
 from drama3_kernels.batch import Batch
 from drama3_kernels.operands import Vocabulary
-from sglang_drama3.engine.plan import PromptPiece, StepPlan
-from sglang_drama3.engine.shapes import Shape, piece_chunks
+from sglang_drama3.engine.plan import Prefill, StepPlan
+from sglang_drama3.engine.shapes import Shape, prefill_segments
 
 Words = NDArray[np.int32]
 
@@ -20,18 +20,18 @@ class TableLayout:
     """Where each table of a shape lies in one buffer, so that a single copy uploads them all."""
 
     def __init__(self, shape: Shape, codebooks: int) -> None:
-        rows, draws, pieces, chunks = shape
+        rows, outputs, prefills, segments = shape
         sizes = {
             "slots": (rows,),
             "positions": (rows,),
             "pages": (rows,),
             "rows": (rows, 1 + codebooks),
             "labels": (rows, codebooks),
-            "decode_slots": (draws,),
-            "draw_rows": (draws,),
-            "chunks": (chunks, 4),
-            "pieces": (pieces, 4),
-            "drawn": (draws, 1 + codebooks),
+            "decode_slots": (outputs,),
+            "logit_rows": (outputs,),
+            "segments": (segments, 4),
+            "prefills": (prefills, 4),
+            "sampled": (outputs, 1 + codebooks),
         }
         self.words = 0
         self._places: dict[str, tuple[slice, tuple[int, ...]]] = {}
@@ -46,40 +46,41 @@ class TableLayout:
     def fill(
         self, buffer: Words, plan: StepPlan, vocabulary: Vocabulary, first_snapshot: int
     ) -> int:
-        """Returns how many rows the plan draws."""
+        """Returns how many rows the plan samples."""
         buffer[: self.words] = 0
         tables = {name: buffer[at].reshape(size) for name, (at, size) in self._places.items()}
         row = len(plan.decode_slots)
         tables["slots"][:row] = tables["decode_slots"][:row] = plan.decode_slots
         tables["positions"][:row] = plan.decode_positions
         tables["pages"][:row] = plan.decode_pages
-        tables["draw_rows"][:] = -1
-        tables["draw_rows"][:row] = np.arange(row)
-        draws, chunk = row, 0
-        for index, piece in enumerate(plan.pieces):
-            start, end = piece.start, piece.end
+        tables["logit_rows"][:] = -1
+        tables["logit_rows"][:row] = np.arange(row)
+        outputs, segment = row, 0
+        for index, prefill in enumerate(plan.prefills):
+            start, end = prefill.start, prefill.end
             at = slice(row, row + end - start)
-            tables["slots"][at] = piece.slot
+            tables["slots"][at] = prefill.slot
             tables["positions"][at] = np.arange(start, end)
-            tables["pages"][at] = piece.pages[start:end]
-            tables["rows"][at] = piece.rows[start:end]
-            following = piece.rows[start + 1 : end + 1]
+            tables["pages"][at] = prefill.pages[start:end]
+            tables["rows"][at] = prefill.rows[start:end]
+            following = prefill.rows[start + 1 : end + 1]
             tables["labels"][row : row + len(following)] = labels_of(following, vocabulary)
-            if piece.draws:
-                tables["draw_rows"][draws] = at.stop - 1
-                draws += 1
+            if prefill.is_last:
+                tables["logit_rows"][outputs] = at.stop - 1
+                outputs += 1
 
-            source = piece.slot if start else -1
-            if piece.restore is not None:
-                source = first_snapshot + piece.restore
-            stores = {rows: first_snapshot + snapshot for rows, snapshot in piece.snapshots}
-            chunks = [
-                (row + a - start, b - a, index, stores.get(b, -1)) for a, b in piece_chunks(piece)
+            source = prefill.slot if start else -1
+            if prefill.restore is not None:
+                source = first_snapshot + prefill.restore
+            stores = {rows: first_snapshot + snapshot for rows, snapshot in prefill.snapshots}
+            segments = [
+                (row + a - start, b - a, index, stores.get(b, -1))
+                for a, b in prefill_segments(prefill)
             ]
-            tables["pieces"][index] = chunk, len(chunks), row, source
-            tables["chunks"][chunk : chunk + len(chunks)] = chunks
-            row, chunk = at.stop, chunk + len(chunks)
-        return draws
+            tables["prefills"][index] = segment, len(segments), row, source
+            tables["segments"][segment : segment + len(segments)] = segments
+            row, segment = at.stop, segment + len(segments)
+        return outputs
 
 
 @cache
@@ -92,9 +93,9 @@ def labels_of(rows: Words, vocabulary: Vocabulary) -> Words:
     return np.where((code >= 0) & (code < vocabulary.codes), rows[:, 1:], vocabulary.codes)
 
 
-def write_slot(out: Words, piece: PromptPiece) -> None:
-    """Fills the start of the piece's row of the slot table: its settings, window and pages."""
-    sampling, end = piece.sampling, piece.end
+def write_slot(out: Words, prefill: Prefill) -> None:
+    """Fills the start of the prefill's row of the slot table: its settings, window and pages."""
+    sampling, end = prefill.sampling, prefill.end
     out[: columns.SLOT_PAGES] = 0
     seed = np.array([sampling.seed % 2**64], "<u8").view("<i4")
     out[columns.SLOT_SEED : columns.SLOT_SEED + 2] = seed
@@ -103,5 +104,5 @@ def write_slot(out: Words, piece: PromptPiece) -> None:
     out[columns.SLOT_TOP_K] = sampling.top_k if 0 < sampling.top_k < 2**31 else 2**31 - 1
     out[columns.SLOT_REPETITION_AWARE] = sampling.repetition_aware
     recent = np.arange(max(0, end - columns.WINDOW), end)
-    out[columns.SLOT_WINDOW + recent % columns.WINDOW] = piece.rows[recent, 0]
-    out[columns.SLOT_PAGES :] = piece.pages[:end]
+    out[columns.SLOT_WINDOW + recent % columns.WINDOW] = prefill.rows[recent, 0]
+    out[columns.SLOT_PAGES :] = prefill.pages[:end]

@@ -20,21 +20,21 @@ class Uploader:
         self._reserve(1 << 18)
 
     def upload(self, plan: StepPlan, shape: Shape, tables: Tensor) -> int:
-        """Fills `tables` and the slot table. Returns how many rows the plan draws."""
+        """Fills `tables` and the slot table. Returns how many rows the plan samples."""
         layout = table_layout(shape, self._codebooks)
-        needed = layout.words + sum(SLOT_PAGES + piece.end for piece in plan.pieces)
+        needed = layout.words + sum(SLOT_PAGES + prefill.end for prefill in plan.prefills)
         needed += sum(len(pages) for _, pages in plan.remaps)
         if needed > len(self._words):
             self._reserve(2 * needed)
-        draws = layout.fill(self._words, plan, self._vocabulary, self._first_snapshot)
+        outputs = layout.fill(self._words, plan, self._vocabulary, self._first_snapshot)
         at = self._send(tables, 0, layout.words)
         for slot, pages in plan.remaps:
             self._words[at : at + len(pages)] = pages
             at = self._send(self._table[slot, SLOT_PAGES:], at, len(pages))
-        for piece in plan.pieces:
-            write_slot(self._words[at : at + SLOT_PAGES + piece.end], piece)
-            at = self._send(self._table[piece.slot], at, SLOT_PAGES + piece.end)
-        return draws
+        for prefill in plan.prefills:
+            write_slot(self._words[at : at + SLOT_PAGES + prefill.end], prefill)
+            at = self._send(self._table[prefill.slot], at, SLOT_PAGES + prefill.end)
+        return outputs
 
     def batch(self, plan: StepPlan, shape: Shape | None = None) -> Batch:
         """Uploads the plan into tables of its own, for a pass outside any graph."""

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from drama3_kernels.batch import CHUNK_ROWS, SLOT_PAGES, SLOT_ROW, Batch
+from drama3_kernels.batch import SEGMENT_ROWS, SLOT_PAGES, SLOT_ROW, Batch
 from drama3_kernels.operands import DEFERRED, DeltaNetState, DeltaNetWeights, Embeddings
-from sglang_drama3.engine.plan import Capacity, PromptPiece, StepPlan
-from sglang_drama3.engine.pools import MAX_PIECES, Pools
+from sglang_drama3.engine.plan import Capacity, Prefill, StepPlan
+from sglang_drama3.engine.pools import MAX_PREFILLS, Pools
 from sglang_drama3.engine.shapes import Shape, graph_shapes
 from sglang_drama3.engine.uploads import Uploader
 from sglang_drama3.model.forward import Model
@@ -40,11 +40,11 @@ def _make_consistent(state: DeltaNetState, net: DeltaNetWeights, deferred: torch
     state.weights[..., DEFERRED] = 0.9 ** count[..., 0]
 
 
-class Rehearsal:
+class DummyStep:
     """A model on pools of its own, full of noise, and one step for it.
 
-    `decodes` gives each decode row's position, and `prompts` each piece's start and length. Odd
-    pieces restore a snapshot if they start late, and every piece of 2 rows or more stores one.
+    `decodes` gives each decode row's position, and `prompts` each prefill's start and length. Odd
+    prefills restore a snapshot if they start late, and every prefill of 2 rows or more stores one.
     """
 
     def __init__(
@@ -74,28 +74,28 @@ class Rehearsal:
             if isinstance(mixer.core, DeltaNetWeights) and isinstance(memory, DeltaNetState):
                 _make_consistent(memory, mixer.core, deferred)
         whole = [
-            PromptPiece(
+            Prefill(
                 int(slot), random_rows(rng, n, tables, 0.6), 0, n, own, Sampling(seed + i, top_k=30)
             )
             for i, (slot, n, own) in enumerate(zip(slots, lengths, pages, strict=False))
         ]
-        running, pieces = whole[: len(decodes)], []
-        for i, (piece, (start, rows)) in enumerate(
+        running, prefills = whole[: len(decodes)], []
+        for i, (prefill, (start, rows)) in enumerate(
             zip(whole[len(decodes) :], prompts, strict=True)
         ):
             restore = 2 * i if start and i % 2 else None
             stores = ((start + rows * 7 // 8, 2 * i + 1),) if rows > 1 else ()
-            pieces.append(replace(piece, start=start, restore=restore, snapshots=stores))
+            prefills.append(replace(prefill, start=start, restore=restore, snapshots=stores))
         self.plan = StepPlan(
             decode_slots=slots[: len(decodes)],
             decode_positions=np.array(decodes, np.int32),
-            decode_pages=np.array([piece.pages[-1] for piece in running], np.int32),
-            pieces=tuple(pieces),
+            decode_pages=np.array([prefill.pages[-1] for prefill in running], np.int32),
+            prefills=tuple(prefills),
         )
 
         uploader = Uploader(pools, tables)
-        for piece in running:
-            uploader.batch(StepPlan(pieces=(piece,)))
+        for prefill in running:
+            uploader.batch(StepPlan(prefills=(prefill,)))
         last = torch.from_numpy(random_rows(rng, len(pools.slot_table), tables, 1.0))
         pools.slot_table[:, SLOT_ROW : SLOT_ROW + last.shape[1]] = last
         self.model = replace(model, memories=pools.memories)
@@ -103,14 +103,14 @@ class Rehearsal:
         self._headers = pools.slot_table[:, :SLOT_PAGES].clone()
 
     @classmethod
-    def typical(cls, model: Model, decodes: int, prompt_rows: int = 0) -> "Rehearsal":
+    def typical(cls, model: Model, decodes: int, prompt_rows: int = 0) -> "DummyStep":
         """A step of short takes with a reference each, padded as a server would pad it."""
         count = -(-prompt_rows // _TYPICAL_PROMPT)
         prompts = [(0, (prompt_rows + i) // count) for i in range(count)]
         positions = [_TYPICAL_PROMPT - 40 + 37 * (i + 2) % 160 for i in range(decodes)]
-        chunks = prompt_rows // CHUNK_ROWS + 2 * count
-        needed = Shape(decodes + prompt_rows, decodes + count, count, chunks)
-        capacity = Capacity(max(256, needed.draws), 0, 0, 0, max(1024, prompt_rows), MAX_PIECES)
+        segments = prompt_rows // SEGMENT_ROWS + 2 * count
+        needed = Shape(decodes + prompt_rows, decodes + count, count, segments)
+        capacity = Capacity(max(256, needed.outputs), 0, 0, 0, max(1024, prompt_rows), MAX_PREFILLS)
         shape = next(each for each in graph_shapes(capacity) if each.holds(needed))
         return cls(model, positions, prompts, shape)
 

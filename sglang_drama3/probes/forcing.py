@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from drama3_kernels.batch import SLOT_ROW
-from sglang_drama3.engine.plan import Capacity, PromptPiece, StepPlan
+from drama3_kernels.ops import Ops
+from sglang_drama3.engine.plan import Capacity, Prefill, StepPlan
 from sglang_drama3.engine.pools import Pools
 from sglang_drama3.engine.shapes import exact_shape
 from sglang_drama3.engine.tables import labels_of
 from sglang_drama3.engine.uploads import Uploader
-from sglang_drama3.model.forward import Model, Ops
+from sglang_drama3.model.forward import Model
 from sglang_drama3.model.weights import Weights
 from sglang_drama3.takes import Rows, Sampling
 
@@ -32,7 +33,7 @@ def forced_logits(
 ) -> Logits:
     """Prefills the prompts together, then decodes `forced` [sequences, frames, 11] step by step.
 
-    The dtypes are those of the caches. Each frame's logits are the ones it would be drawn from.
+    The dtypes are those of the caches. Each frame's logits are the ones it would be sampled from.
     """
     count, frames, _ = forced.shape
     vocabulary = weights.embeddings.vocabulary
@@ -47,17 +48,17 @@ def forced_logits(
 
     def run(plan: StepPlan, following: Rows) -> list[Tensor]:
         batch, seen = uploader.batch(plan, exact_shape(plan)), []
-        batch.labels[batch.draw_rows] = torch.tensor(labels_of(following, vocabulary)).to(device)
+        batch.labels[batch.logit_rows] = torch.tensor(labels_of(following, vocabulary)).to(device)
         model.forward(batch, lambda logits, _: seen.append(logits.sum(0)))
         row = slice(SLOT_ROW, SLOT_ROW + following.shape[1])
         pools.slot_table[1:, row] = torch.tensor(following).to(device)
         return seen
 
-    pieces = tuple(
-        PromptPiece(i + 1, rows, 0, len(rows), pages[i, : len(rows)], Sampling())
+    prefills = tuple(
+        Prefill(i + 1, rows, 0, len(rows), pages[i, : len(rows)], Sampling())
         for i, rows in enumerate(prompts)
     )
-    steps = [run(StepPlan(pieces=pieces), forced[:, 0])]
+    steps = [run(StepPlan(prefills=prefills), forced[:, 0])]
     for frame in range(1, frames):
         positions = lengths + (frame - 1)
         steps.append(run(StepPlan(slots, positions, pages[slots - 1, positions]), forced[:, frame]))

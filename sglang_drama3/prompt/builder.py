@@ -39,7 +39,7 @@ class PromptBuilder:
     def __init__(
         self, tokenizer: Tokenizer, config: ModelConfig, take_rows: int | None = None
     ) -> None:
-        """`take_rows` is the engine's limit on a prompt plus the frames drawn from it."""
+        """`take_rows` is the engine's limit on a prompt plus the frames sampled from it."""
         _check_tokenizer(tokenizer, config)
         tokenizer.no_truncation()
         tokenizer.no_padding()

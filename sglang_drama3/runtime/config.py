@@ -18,7 +18,7 @@ from sglang_drama3.api.settings import ApiSettings
 from sglang_drama3.hub import DEFAULT_MODEL
 from sglang_drama3.runtime.hook import call_when_imported
 from sglang_drama3.runtime.scheduling.admission import AdmissionPolicy
-from sglang_drama3.runtime.scheduling.pacing import ChunkPolicy
+from sglang_drama3.runtime.scheduling.pacing import PacketPolicy
 from sglang_drama3.runtime.transport.wire import ENGINE_STAGE, VOCODER_STAGE
 
 _USUAL_SLOTS = 256  # sizes the vocoder when the engine sizes itself
@@ -62,7 +62,7 @@ class Drama3EngineFactoryArgs(FactoryArgs):
     state_dtype: Literal["bfloat16", "float32"] | None = None
     snapshots: int | None = Field(default=None, ge=0)
     reserved_bytes: int | None = None
-    chunks: ChunkPolicy = ChunkPolicy()
+    chunks: PacketPolicy = PacketPolicy()
     admission: AdmissionPolicy = AdmissionPolicy()
 
     @field_validator("reserved_bytes", mode="before")
@@ -78,7 +78,7 @@ class Drama3VocoderFactoryArgs(FactoryArgs):
     supported: ClassVar[tuple[str, ...]] = ("max_streams", "max_call_frames")
 
     max_streams: int | None = Field(default=None, ge=1)
-    # Bounds how long one codec call can keep an urgent chunk waiting.
+    # Bounds how long one codec call can keep an urgent packet waiting.
     max_call_frames: int = Field(default=256, ge=1)
 
 

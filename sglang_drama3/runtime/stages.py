@@ -15,7 +15,7 @@ from sglang_drama3.codec.config import CodecConfig
 from sglang_drama3.engine.plan import EngineOptions
 from sglang_drama3.model.config import ModelConfig
 from sglang_drama3.runtime.scheduling.admission import AdmissionPolicy
-from sglang_drama3.runtime.scheduling.pacing import ChunkPolicy
+from sglang_drama3.runtime.scheduling.pacing import PacketPolicy
 from sglang_drama3.runtime.vocoding.stage import VocoderScheduler
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def create_engine(
     model_path: str,
     gpu_id: int | None,
     vocoder_streams: int,
-    chunks: ChunkPolicy,
+    chunks: PacketPolicy,
     admission: AdmissionPolicy,
     state_dtype: str | None = None,
     snapshots: int | None = None,

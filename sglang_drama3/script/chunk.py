@@ -1,7 +1,7 @@
 """Speaks one chunk of text: as one take if all goes well, and otherwise as several.
 
 A take can be dropped at any frame and carried on by a new one, whose prompt ends with the frames
-so far. With the same seed that changes nothing, since a draw depends only on seed and position,
+so far. With the same seed that changes nothing, since a sample depends only on seed and position,
 and so a slow reader need not hold a slot. With another seed it is a redraw.
 """
 
@@ -21,7 +21,7 @@ from sglang_drama3.script.outcome import GuardEvent, Outcome, SpokenChunk
 from sglang_drama3.script.settings import ScriptSettings
 from sglang_drama3.script.speech import Clip, Scene, Speech, derive_seed
 from sglang_drama3.takes import (
-    AudioChunk,
+    AudioPacket,
     Backend,
     Codes,
     FinishReason,
@@ -65,10 +65,10 @@ class ChunkSpeaker:
         self._guard = SilenceGuard(studio.settings.guard, text) if speech.silence_guard else None
         self._redraws = 0
         self._cached_rows = 0
-        self._drawn: list[Codes] = []  # what the model continues from
+        self._sampled: list[Codes] = []  # what the model continues from
         self._sent: list[Codes] = []  # what the listener gets
         self._sent_frames = 0
-        self._held: AudioChunk | None = None
+        self._held: AudioPacket | None = None
 
     async def speak(self, prompt: Prompt, shorter: Iterable[Prompt] = ()) -> Clip | None:
         """Returns the chunk as later ones should hear it: without silence that was cut.
@@ -92,7 +92,7 @@ class ChunkSpeaker:
         self._outcome.chunks.append(SpokenChunk(self._text, self._sent_frames, reason))
         self._scene.chunks += 1
         self._scene.heard = self._heard()
-        codes = self._join(self._drawn)
+        codes = self._join(self._sampled)
         return Clip(self._text, codes) if codes.size else None
 
     def _next_take(self, prompt: Prompt) -> TakeRequest:
@@ -102,10 +102,10 @@ class ChunkSpeaker:
         if self._scene.chunks or self._redraws:
             seed = derive_seed(sampling.seed, self._scene.chunks, self._redraws)
             sampling = replace(sampling, seed=seed)
-        if self._drawn:
-            prompt = self._studio.builder.extend(prompt, self._join(self._drawn))
+        if self._sampled:
+            prompt = self._studio.builder.extend(prompt, self._join(self._sampled))
         if self._guard:
-            frames = min(frames, self._guard.max_frames - self._guard.drawn)
+            frames = min(frames, self._guard.max_frames - self._guard.sampled)
         return TakeRequest(prompt, sampling, frames, self._speech.stream, self._heard())
 
     async def _run(self, take: TakeRequest) -> TakeEnd | Verdict | None:
@@ -126,21 +126,21 @@ class ChunkSpeaker:
                     return verdict
         raise BackendError("the take broke off without a finish reason")
 
-    def _receive(self, chunk: AudioChunk) -> Verdict | None:
-        frames, verdict = chunk.codes.shape[1], None
+    def _receive(self, packet: AudioPacket) -> Verdict | None:
+        frames, verdict = packet.codes.shape[1], None
         if not frames:
             return None
-        self._drawn.append(chunk.codes)
+        self._sampled.append(packet.codes)
         if self._guard:
-            frames, verdict = self._guard.listen(chunk.samples, frames)
+            frames, verdict = self._guard.listen(packet.samples, frames)
         if self._held:
-            chunk, self._held = _join_audio(self._held, chunk), None
-        if frames < chunk.codes.shape[1]:
-            chunk, self._held = _cut_audio(chunk, frames)
+            packet, self._held = _join_audio(self._held, packet), None
+        if frames < packet.codes.shape[1]:
+            packet, self._held = _cut_audio(packet, frames)
         if frames:
-            self._sent.append(chunk.codes)
+            self._sent.append(packet.codes)
             self._sent_frames += frames
-            self._lead.put(chunk)
+            self._lead.put(packet)
         return verdict
 
     def _accept(self, end: TakeEnd | None) -> FinishReason | None:
@@ -153,7 +153,7 @@ class ChunkSpeaker:
         """Acts on a verdict. Returns the chunk's finish reason, or None if it goes on."""
         assert self._guard
         self._guard.rewind(verdict)
-        self._drawn, self._held = [self._join(self._drawn)[:, : self._guard.drawn]], None
+        self._sampled, self._held = [self._join(self._sampled)[:, : self._guard.sampled]], None
         if verdict in (Verdict.LATE, Verdict.SILENT_TAIL):
             self._report(verdict, "trimmed")
             return None if verdict is Verdict.LATE else reason
@@ -171,7 +171,7 @@ class ChunkSpeaker:
         self._outcome.guard.append(GuardEvent(_KINDS[verdict], action, len(earlier), frame))
 
     def _heard(self) -> Codes | None:
-        """The frames that go out before the next one drawn, if that one does."""
+        """The frames that go out before the next one sampled, if that one does."""
         earlier = self._scene.heard
         own = [*self._sent, self._held.codes] if self._held else self._sent
         if not own:
@@ -183,16 +183,16 @@ class ChunkSpeaker:
         return np.concatenate([self._studio.no_codes, *parts], axis=1)
 
 
-def _join_audio(first: AudioChunk, second: AudioChunk) -> AudioChunk:
-    return AudioChunk(
+def _join_audio(first: AudioPacket, second: AudioPacket) -> AudioPacket:
+    return AudioPacket(
         np.concatenate([first.codes, second.codes], axis=1),
         np.concatenate([first.samples, second.samples]),
     )
 
 
-def _cut_audio(chunk: AudioChunk, frames: int) -> tuple[AudioChunk, AudioChunk]:
-    cut = frames * len(chunk.samples) // chunk.codes.shape[1]
+def _cut_audio(packet: AudioPacket, frames: int) -> tuple[AudioPacket, AudioPacket]:
+    cut = frames * len(packet.samples) // packet.codes.shape[1]
     return (
-        AudioChunk(chunk.codes[:, :frames], chunk.samples[:cut]),
-        AudioChunk(chunk.codes[:, frames:], chunk.samples[cut:]),
+        AudioPacket(packet.codes[:, :frames], packet.samples[:cut]),
+        AudioPacket(packet.codes[:, frames:], packet.samples[cut:]),
     )

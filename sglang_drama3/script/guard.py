@@ -40,7 +40,7 @@ class SilenceGuard:
         # With room for one pause, or a short line could not be seen to be stuck.
         self.max_frames = math.ceil(settings.babble_ratio * expected) + settings.stuck_frames
 
-        self.drawn = 0  # frames that the model continues from
+        self.sampled = 0  # frames that the model continues from
         self._audible = 0  # among those
         self._pause_start: int | None = None
         self._audible_before_pause = 0
@@ -57,12 +57,12 @@ class SilenceGuard:
         floor = self._silent_power * signal.shape[1]
         energies = np.vecdot(signal, signal).tolist()
         if self._pause_start is None and min(energies) >= floor:
-            self.drawn += frames
+            self.sampled += frames
             self._audible += frames
             return frames, None
         released = 0
         for energy in energies:
-            self.drawn += 1
+            self.sampled += 1
             count, verdict = self._audible_frame() if energy >= floor else self._silent_frame()
             released += count
             if verdict:
@@ -73,25 +73,25 @@ class SilenceGuard:
         """Judges a take that the engine ended."""
         if reason == "stop":
             # A text of cues alone, such as `[pause]`, may rightly be silent.
-            frames = self._audible if has_words(self._text) else self.drawn
+            frames = self._audible if has_words(self._text) else self.sampled
             if frames < self._settings.min_speech_frames:
                 return Verdict.EMPTY
         elif self._heard + self._held >= self._settings.stuck_frames:
             return Verdict.STUCK
-        elif self.drawn >= self.max_frames:
+        elif self.sampled >= self.max_frames:
             return Verdict.BABBLE
         return Verdict.SILENT_TAIL if self._held else None
 
     def rewind(self, verdict: Verdict) -> None:
-        """Drops the held frames, and moves `drawn` back to where the model should go on."""
+        """Drops the held frames, and moves `sampled` back to where the model should go on."""
         if verdict is Verdict.LATE:
-            self.drawn -= self._run
+            self.sampled -= self._run
             self._audible -= self._run
         elif verdict is Verdict.EMPTY:
-            self.drawn = self._audible = self._audible_before_pause = 0
+            self.sampled = self._audible = self._audible_before_pause = 0
             self._pause_start = None if self._pause_start is None else 0
         elif self._pause_start is not None:
-            self.drawn, self._audible = self._pause_start, self._audible_before_pause
+            self.sampled, self._audible = self._pause_start, self._audible_before_pause
         self._held = self._run = 0
 
     def _audible_frame(self) -> tuple[int, Verdict | None]:
@@ -110,9 +110,9 @@ class SilenceGuard:
 
     def _silent_frame(self) -> tuple[int, Verdict | None]:
         if self._pause_start is None:
-            self._pause_start, self._audible_before_pause = self.drawn - 1, self._audible
+            self._pause_start, self._audible_before_pause = self.sampled - 1, self._audible
         self._run = 0
-        released, length = self._pause_frame(), self.drawn - self._pause_start
+        released, length = self._pause_frame(), self.sampled - self._pause_start
         if length >= _GAP_BETWEEN_WORDS and self._audible_before_pause > self._enough_speech:
             return released, Verdict.BABBLE
         return released, Verdict.STUCK if length >= self._settings.stuck_frames else None

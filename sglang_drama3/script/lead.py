@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 
-from sglang_drama3.takes import AudioChunk
+from sglang_drama3.takes import AudioPacket
 
 
 class Lead:
@@ -11,7 +11,7 @@ class Lead:
 
     def __init__(self, max_frames: int) -> None:
         self._max_frames = max_frames
-        self._chunks: deque[AudioChunk] = deque()
+        self._packets: deque[AudioPacket] = deque()
         self._frames = 0
         self._closed = False
         self._written, self._read = asyncio.Event(), asyncio.Event()
@@ -20,9 +20,9 @@ class Lead:
     def full(self) -> bool:
         return self._frames > self._max_frames
 
-    def put(self, chunk: AudioChunk) -> None:
-        self._chunks.append(chunk)
-        self._frames += chunk.codes.shape[1]
+    def put(self, packet: AudioPacket) -> None:
+        self._packets.append(packet)
+        self._frames += packet.codes.shape[1]
         self._written.set()
 
     def close(self) -> None:
@@ -31,19 +31,19 @@ class Lead:
 
     async def room(self) -> None:
         """Waits until a third is left: enough to play through a new prefill, and little enough
-        that a chunk of ordinary length then fits without a break."""
+        that a packet of ordinary length then fits without a break."""
         while 3 * self._frames > self._max_frames:
             self._read.clear()
             await self._read.wait()
 
-    async def get(self) -> AudioChunk | None:
-        """The next chunk, or None once the queue is closed and empty."""
-        while not self._chunks:
+    async def get(self) -> AudioPacket | None:
+        """The next packet, or None once the queue is closed and empty."""
+        while not self._packets:
             if self._closed:
                 return None
             self._written.clear()
             await self._written.wait()
-        chunk = self._chunks.popleft()
-        self._frames -= chunk.codes.shape[1]
+        packet = self._packets.popleft()
+        self._frames -= packet.codes.shape[1]
         self._read.set()
-        return chunk
+        return packet

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from drama3_kernels.codec import fast, reference
-from drama3_kernels.codec.frames import ZERO_BANK, Chunk, next_bank
+from drama3_kernels.codec.frames import ZERO_BANK, Packet, next_bank
 from drama3_kernels.codec.layers import Conv, Depthwise, Ops, Signal
 from sglang_drama3.codec.graphs import BUCKETS
 from sglang_drama3.codec.network import DecoderNetwork
@@ -16,7 +16,7 @@ from sglang_drama3.errors import KernelMismatchError
 
 # Of a result's norm. Rounding to half precision gives about 3e-4.
 TOLERANCE = 3e-3
-_CHECKED_FRAMES = 40  # enough that the largest tiles also lie within one chunk
+_CHECKED_FRAMES = 40  # enough that the largest tiles also lie within one packet
 
 
 def check_decoder(network: DecoderNetwork) -> None:
@@ -90,12 +90,12 @@ def check_kernels(network: DecoderNetwork, rows: int, live_frames: int) -> float
     rng = np.random.default_rng(rows)
     codes = rng.integers(limits, size=(len(limits), live_frames), dtype=np.int32)
     streams = ((3 * config.quantizer_transformer.window - 1, 3), (0, 0), (2, 2))
-    chunks = []
+    packets = []
     for part, (start, slot) in zip(np.array_split(codes, 3, 1), streams, strict=True):
         source = next_bank(slot, ZERO_BANK) if start else ZERO_BANK
-        chunks.append(Chunk(part, start, slot, source, next_bank(slot, source)))
-    table = make_table(network, chunks, rows)
-    checked = CheckedOps(count_frames(chunks), rows)
+        packets.append(Packet(part, start, slot, source, next_bank(slot, source)))
+    table = make_table(network, packets, rows)
+    checked = CheckedOps(count_frames(packets), rows)
     ops = cast(Ops, checked)
     network.synthesize(ops, state, table, network.transform(ops, state, table))
     return checked.worst

@@ -1,8 +1,6 @@
 """Runs each fused operation beside its reference, on this card and these weights."""
 
-from collections.abc import Callable
 from dataclasses import fields, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,12 +10,14 @@ from drama3_kernels import reference
 from drama3_kernels.batch import Batch
 from drama3_kernels.fused.tiles import row_bucket
 from drama3_kernels.operands import DeltaNetState, Stream
+from drama3_kernels.ops import Ops
 from drama3_kernels.reference.dense import normalize, total
 from drama3_kernels.reference.moe import router_logits
 from sglang_drama3.engine.shapes import Shape
 from sglang_drama3.errors import KernelMismatchError
-from sglang_drama3.model.forward import Model, Ops
-from sglang_drama3.probes.dummy_step import Rehearsal
+from sglang_drama3.model.forward import Model
+from sglang_drama3.probes.dummy_step import DummyStep
+from sglang_drama3.probes.spy import intercepted
 
 # The worst relative error of any row or state that start-up accepts. Rounding to bfloat16 gives
 # under 0.01 and FP8 inputs about 0.05; a wrong index or a race gives 0.5 or more.
@@ -28,9 +28,9 @@ _MOST_DECODES = 20  # the reference handles them one by one
 def check_kernels(model: Model, shapes: list[Shape]) -> dict[str, float]:
     """Covers every tile that the shapes use. Returns each operation's worst error, or raises."""
     errors: dict[str, float] = {}
-    by_rows = {(row_bucket(shape.rows), shape.pieces > 0): shape for shape in reversed(shapes)}
+    by_rows = {(row_bucket(shape.rows), shape.prefills > 0): shape for shape in reversed(shapes)}
     for shape in by_rows.values():
-        for name, error in compare(_rehearse(model.sample(), shape)).items():
+        for name, error in compare(_dummy_step(model.abridged(), shape)).items():
             if not error <= (MOE_LIMIT if name == "moe" else LIMIT):
                 raise KernelMismatchError(
                     f"the `{name}` kernels differ from their reference by {error:.3g} in a step "
@@ -40,22 +40,22 @@ def check_kernels(model: Model, shapes: list[Shape]) -> dict[str, float]:
     return errors
 
 
-def compare(rehearsal: Rehearsal) -> dict[str, float]:
+def compare(dummy: DummyStep) -> dict[str, float]:
     """The worst relative error of each operation, given the inputs that the fused ones made."""
-    both = _BothOps(rehearsal.model.ops, rehearsal.batch)
-    replace(rehearsal.model, ops=both).step(rehearsal.batch)
+    both = _BothOps(dummy.model.ops, dummy.batch)
+    replace(dummy.model, ops=intercepted(both.call)).step(dummy.batch)
     return both.errors
 
 
-def _rehearse(model: Model, shape: Shape) -> Rehearsal:
+def _dummy_step(model: Model, shape: Shape) -> DummyStep:
     """Leaves some padding wherever there is room for it."""
-    pieces = min(shape.pieces, 2, shape.draws)
-    count = max(1 - pieces, min(shape.draws - pieces - 1, _MOST_DECODES))
+    prefills = min(shape.prefills, 2, shape.outputs)
+    count = max(1 - prefills, min(shape.outputs - prefills - 1, _MOST_DECODES))
     context = len(model.weights.tower[0].mixer.core.rope)  # type: ignore[union-attr]
     decodes = [1 + (70 + 53 * i) % min(300, context - 1) for i in range(count)]
     rows = min(shape.rows - count - 3, context - 9)
-    prompts = [(0, rows - rows // 4), (9, rows // 4)][:pieces]
-    return Rehearsal(model, decodes, prompts, shape)
+    prompts = [(0, rows - rows // 4), (9, rows // 4)][:prefills]
+    return DummyStep(model, decodes, prompts, shape)
 
 
 class _BothOps:
@@ -66,10 +66,7 @@ class _BothOps:
         self._checked: set[str] = set()
         self.errors: dict[str, float] = {}
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        return partial(self._call, name)
-
-    def _call(self, name: str, *args: Any) -> Any:
+    def call(self, name: str, *args: Any) -> Any:
         variant = f"{name}{[_sizes(arg) for arg in args]}"
         # After a NaN every later operation would take the blame too.
         if variant in self._checked or torch.inf in self.errors.values():
@@ -77,7 +74,7 @@ class _BothOps:
         # Attention writes its third argument; the rest that is written is in a batch or a state.
         copies = [_copy(arg, name == "attention" and i == 2) for i, arg in enumerate(args)]
         expected, got = getattr(reference, name)(*copies), getattr(self._fused, name)(*args)
-        rows = (self._batch.draw_rows >= 0) if name == "logits" else (self._batch.slots > 0)
+        rows = (self._batch.logit_rows >= 0) if name == "logits" else (self._batch.slots > 0)
         if name == "moe":
             rows &= clearly_routed(*args[:3])
         if rows.any():

@@ -15,8 +15,8 @@ from sglang_drama3.codec import layout as codec_layout
 from sglang_drama3.codec.config import CodecConfig
 from sglang_drama3.model import layout
 from sglang_drama3.model.config import ModelConfig
-from sglang_drama3.synthetic.codec_weights import draw_codec
-from sglang_drama3.synthetic.model_weights import draw_shard
+from sglang_drama3.synthetic.codec_weights import random_codec
+from sglang_drama3.synthetic.model_weights import random_shard
 from sglang_drama3.synthetic.noise import Noise
 from sglang_drama3.synthetic.sizes import SIZES, model_config
 from sglang_drama3.synthetic.tokenizer import build_tokenizer
@@ -41,7 +41,7 @@ def write_checkpoint(folder: Path, size: str = "tiny", seed: int = 0) -> Path:
     shards = _shards(config)
 
     def write_shard(file: str) -> None:
-        tensors = draw_shard(config, shards[file], noise, sizes.ends)
+        tensors = random_shard(config, shards[file], noise, sizes.ends)
         save_file(tensors, folder / file, {"format": "pt"})
 
     if sizes.codec is not None:
@@ -73,7 +73,7 @@ def _shards(config: ModelConfig) -> dict[str, layout.Shapes]:
 
 def _write_codec(folder: Path, noise: Noise) -> None:
     shapes = codec_layout.tensor_shapes(CodecConfig.load(folder))
-    torch.save(draw_codec(shapes, noise), folder / "codec.pth")
+    torch.save(random_codec(shapes, noise), folder / "codec.pth")
 
 
 def _write_json(path: Path, value: Any) -> None:

@@ -13,8 +13,8 @@ _DECODER_UPSAMPLE = re.compile(r"decoder\.model\.\d+\.block\.1\.conv\.")
 _OUTPUT_GAIN = 0.1
 
 
-def draw_codec(shapes: Mapping[str, tuple[int, ...]], noise: Noise) -> dict[str, torch.Tensor]:
-    tensors = {name: _draw(name, shape, noise).cpu() for name, shape in shapes.items()}
+def random_codec(shapes: Mapping[str, tuple[int, ...]], noise: Noise) -> dict[str, torch.Tensor]:
+    tensors = {name: _random(name, shape, noise).cpu() for name, shape in shapes.items()}
     filters = "conv.parametrizations.weight.original1"
     for name, direction in tensors.items():
         if not name.endswith(filters):
@@ -33,7 +33,7 @@ def draw_codec(shapes: Mapping[str, tuple[int, ...]], noise: Noise) -> dict[str,
     return tensors
 
 
-def _draw(name: str, shape: tuple[int, ...], noise: Noise) -> torch.Tensor:
+def _random(name: str, shape: tuple[int, ...], noise: Noise) -> torch.Tensor:
     if name.endswith("bias"):
         return noise.normal(name, shape, 0.002)
     if name.endswith("gamma"):

@@ -33,7 +33,7 @@ _ROUTER_BIAS = (0.2, 0.75)
 _CLOCK_RATE = 0.017  # of the way to its end that the clock moves in a frame
 
 
-def draw_shard(config: ModelConfig, shapes: layout.Shapes, noise: Noise, ends: bool) -> Tensors:
+def random_shard(config: ModelConfig, shapes: layout.Shapes, noise: Noise, ends: bool) -> Tensors:
     """Draws the named tensors, on the CPU. A backbone layer must lie within one shard."""
     experts: dict[str, list[str]] = defaultdict(list)
     tensors = {}

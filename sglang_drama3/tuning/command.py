@@ -34,14 +34,14 @@ def _tune(model_path: str, output: Path | None) -> int:
     from drama3_kernels.fused import tiles
     from sglang_drama3.preflight import check_gpu
     from sglang_drama3.selfcheck.model import check_kernels
-    from sglang_drama3.tuning.model import load_sample, served_shapes, tune
+    from sglang_drama3.tuning.model import load_abridged, served_shapes, tune
 
     check_gpu(model_path, 0)
-    model = load_sample(resolve(model_path), _CONTEXT)
+    model = load_abridged(resolve(model_path), _CONTEXT)
     print("Compiling the candidates. Times are for a step of a few layers.", flush=True)
     for gain in tune(model):
         print(
-            f"{gain.rows:5d} rows{', with prompts' * gain.has_prompts}: "
+            f"{gain.rows:5d} rows{', with prompts' * gain.has_prefills}: "
             f"{gain.before * 1e6:.0f} us by default, {gain.after * 1e6:.0f} us tuned",
             flush=True,
         )

@@ -19,13 +19,13 @@ from drama3_kernels.fused import tiles
 from drama3_kernels.launch import compile_only
 from sglang_drama3.codec.config import CodecConfig
 from sglang_drama3.engine.plan import Capacity
-from sglang_drama3.engine.pools import MAX_PIECES, Pools
+from sglang_drama3.engine.pools import MAX_PREFILLS, Pools
 from sglang_drama3.engine.shapes import Shape, graph_shapes
 from sglang_drama3.model.checkpoint import Checkpoint
 from sglang_drama3.model.config import ModelConfig
 from sglang_drama3.model.forward import Model
 from sglang_drama3.model.loader import assemble
-from sglang_drama3.probes.dummy_step import Rehearsal
+from sglang_drama3.probes.dummy_step import DummyStep
 from sglang_drama3.probes.timing import Timer
 from sglang_drama3.selfcheck.model import check_kernels
 
@@ -38,13 +38,13 @@ _REPLAYS = 9
 
 class Gain(NamedTuple):
     rows: int
-    has_prompts: bool
+    has_prefills: bool
     before: float  # seconds
     after: float
 
 
-def load_sample(folder: Path, context: int) -> Model:
-    """`Model.sample` of the checkpoint, without loading the backbone layers that it leaves out."""
+def load_abridged(folder: Path, context: int) -> Model:
+    """`Model.abridged` of the checkpoint, without loading the layers that it leaves out."""
     config, device = ModelConfig.load(folder), torch.device("cuda")
     kinds = config.full_attention
     layers = 1 + max((kinds.index(kind, 1) for kind in kinds[1:]), default=0)
@@ -55,29 +55,29 @@ def load_sample(folder: Path, context: int) -> Model:
     weights = assemble(checkpoint, cut, device, torch.bfloat16, context)
     pools = Pools.allocate(weights, Capacity(1, 1, 0, context, 0, 0))
     legal_codes = CodecConfig.load(folder).residual_codebook_size
-    return Model(fused, weights, pools.memories, legal_codes).sample()
+    return Model(fused, weights, pools.memories, legal_codes).abridged()
 
 
 def served_shapes() -> list[Shape]:
-    return graph_shapes(Capacity(_MOST_DECODES, 0, 0, 0, _MOST_PROMPT_ROWS, MAX_PIECES))
+    return graph_shapes(Capacity(_MOST_DECODES, 0, 0, 0, _MOST_PROMPT_ROWS, MAX_PREFILLS))
 
 
 def tune(model: Model, buckets: Sequence[int] = tiles.ROW_BUCKETS) -> Iterator[Gain]:
     """Fills `tiles.table`, one step size after another."""
-    rehearsals = _rehearsals(model, buckets)
-    work = list(zip(rehearsals, _compile_candidates(rehearsals), strict=True))
+    dummies = _dummies(model, buckets)
+    work = list(zip(dummies, _compile_candidates(dummies), strict=True))
     timer = Timer()
-    for rehearsal, problems in work:
-        before = timer.seconds(rehearsal.repeat, _REPLAYS)
+    for dummy, problems in work:
+        before = timer.seconds(dummy.repeat, _REPLAYS)
         # Whole mixtures last, so that ours competes with its best tiles.
         for problem in sorted(problems, key=lambda problem: problem.kind == "moe"):
-            _choose(problem, rehearsal, timer)
-        batch = rehearsal.batch
-        after = timer.seconds(rehearsal.repeat, _REPLAYS)
-        yield Gain(len(batch.rows), batch.has_prompts, before, after)
+            _choose(problem, dummy, timer)
+        batch = dummy.batch
+        after = timer.seconds(dummy.repeat, _REPLAYS)
+        yield Gain(len(batch.rows), batch.has_prefills, before, after)
 
 
-def _rehearsals(model: Model, buckets: Sequence[int]) -> list[Rehearsal]:
+def _dummies(model: Model, buckets: Sequence[int]) -> list[DummyStep]:
     """Where two kinds of step share a problem, the more common one comes first."""
     small = [n for n in buckets if n < _FEWEST_PROMPT_ROWS]
     large = [n for n in buckets if n >= _FEWEST_PROMPT_ROWS]
@@ -86,17 +86,17 @@ def _rehearsals(model: Model, buckets: Sequence[int]) -> list[Rehearsal]:
         (decodes := 8 if n <= 256 else 56, min(_MOST_PROMPT_ROWS, n - decodes - 16)) for n in large
     ]
     steps += [(n, 0) for n in large if n <= _MOST_DECODES]
-    return [Rehearsal.typical(model, *step) for step in steps]
+    return [DummyStep.typical(model, *step) for step in steps]
 
 
-def _compile_candidates(rehearsals: list[Rehearsal]) -> list[list[tiles.Problem]]:
-    """Returns the problems that each rehearsal is the first to pose."""
+def _compile_candidates(dummies: list[DummyStep]) -> list[list[tiles.Problem]]:
+    """Returns the problems that each dummy is the first to pose."""
     seen: set[tiles.Problem] = set()
     posed = []
     with compile_only():
-        for rehearsal in rehearsals:
+        for dummy in dummies:
             with tiles.watch() as problems:
-                rehearsal.step()
+                dummy.step()
             posed.append([problem for problem in problems if problem not in seen])
             seen.update(problems)
             options = {
@@ -109,21 +109,21 @@ def _compile_candidates(rehearsals: list[Rehearsal]) -> list[list[tiles.Problem]
                 tiles.table.update(
                     {name: each[index % len(each)] for name, each in options.items()}
                 )
-                rehearsal.step()
+                dummy.step()
             tiles.table.update(kept)
     return posed
 
 
-def _choose(problem: tiles.Problem, rehearsal: Rehearsal, timer: Timer) -> None:
+def _choose(problem: tiles.Problem, dummy: DummyStep, timer: Timer) -> None:
     def seconds(tile: tiles.Tile, replays: int) -> float:
         tiles.table[str(problem)] = tile
         try:
-            return timer.seconds(rehearsal.repeat, replays)
+            return timer.seconds(dummy.repeat, replays)
         except OutOfResources:
             return math.inf
 
     options = tiles.candidates(problem)
-    if tiles.LIBRARY in options and not _library_works(problem, rehearsal):
+    if tiles.LIBRARY in options and not _library_works(problem, dummy):
         options.remove(tiles.LIBRARY)
     if len(options) > 1:
         ranked = sorted(options, key=lambda tile: seconds(tile, _REPLAYS))
@@ -131,16 +131,16 @@ def _choose(problem: tiles.Problem, rehearsal: Rehearsal, timer: Timer) -> None:
     tiles.table[str(problem)] = options[0]
 
 
-def _library_works(problem: tiles.Problem, rehearsal: Rehearsal) -> bool:
+def _library_works(problem: tiles.Problem, dummy: DummyStep) -> bool:
     """Runs it outside a graph, which also lets it set itself up. FlashInfer's result is checked."""
     tiles.table[str(problem)] = tiles.LIBRARY
     if problem.kind != "moe":
-        rehearsal.repeat()
+        dummy.repeat()
         return True
-    batch = rehearsal.batch
-    shape = Shape(len(batch.rows), len(batch.draw_rows), len(batch.pieces), len(batch.chunks))
+    batch = dummy.batch
+    shape = Shape(len(batch.rows), len(batch.logit_rows), len(batch.prefills), len(batch.segments))
     try:
-        check_kernels(rehearsal.model, [shape])
+        check_kernels(dummy.model, [shape])
     except Exception as error:  # it also builds and downloads, and can fail in any way
         logger.warning("FlashInfer's experts are left out at %d rows: %s", problem.rows, error)
         return False

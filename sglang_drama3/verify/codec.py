@@ -19,8 +19,8 @@ MIN_EQUAL_CODES = 0.9  # a GPU's convolutions round to TF32, which flips near-ti
 
 _FRAMES = 150  # passes the attention window
 _CPU_FRAMES = 20
-# Frames a chunk, for streams that share calls. Their sums reach calls of every size.
-_CHUNK_SIZES = (1, 3, 7, 12, 24, 45, 64)
+# Frames a packet, for streams that share calls. Their sums reach calls of every size.
+_PACKET_SIZES = (1, 3, 7, 12, 24, 45, 64)
 _SPECTRUM_WINDOW = 1024
 
 
@@ -50,9 +50,9 @@ def verify_codec(
     equal = float(np.mean(on_cpu[0] == codes[0, :_CPU_FRAMES]))
 
     (exact,) = _decode(StreamDecoder(folder, device, 1, exact=True), codes, codes.shape[1:])
-    decoder = StreamDecoder(folder, device, len(_CHUNK_SIZES))
+    decoder = StreamDecoder(folder, device, len(_PACKET_SIZES))
     (whole,) = _decode(decoder, codes, codes.shape[1:])
-    streamed = min(snr_db(samples, whole) for samples in _decode(decoder, codes, _CHUNK_SIZES))
+    streamed = min(snr_db(samples, whole) for samples in _decode(decoder, codes, _PACKET_SIZES))
     likeness = np.corrcoef(_spectra(clip), _spectra(whole[: len(clip)] / PCM_SCALE))[0, 1]
     return [
         Finding("encoder: share of first codes equal to the CPU's", equal, MIN_EQUAL_CODES),
@@ -72,12 +72,12 @@ def snr_db(got: NDArray[np.number], expected: NDArray[np.number]) -> float:
 def _decode(
     decoder: StreamDecoder, codes: Codes, sizes: tuple[int, ...]
 ) -> list[NDArray[np.int16]]:
-    """Decodes `codes` once for each chunk size, side by side."""
+    """Decodes `codes` once for each packet size, side by side."""
     streams = [decoder.open() for _ in sizes]
     calls = []
     for turn in range(math.ceil(codes.shape[1] / min(sizes))):
-        chunks = [codes[:, turn * size : (turn + 1) * size] for size in sizes]
-        calls.append(decoder.launch(list(zip(streams, chunks, strict=True))).samples())
+        packets = [codes[:, turn * size : (turn + 1) * size] for size in sizes]
+        calls.append(decoder.launch(list(zip(streams, packets, strict=True))).samples())
     for stream in streams:
         decoder.close(stream)
     return [np.concatenate(pieces) for pieces in zip(*calls, strict=True)]

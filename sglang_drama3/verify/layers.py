@@ -17,8 +17,8 @@ from torch import Tensor
 from drama3_kernels import reference
 from drama3_kernels.batch import Batch
 from drama3_kernels.operands import AttentionWeights, Stream
+from drama3_kernels.ops import Ops
 from drama3_kernels.reference.dense import total
-from sglang_drama3.model.forward import Ops
 from sglang_drama3.model.weights import Weights
 from sglang_drama3.probes.forcing import Logits, forced_logits
 from sglang_drama3.selfcheck.model import (

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from drama3_kernels.launch import compile_only
+from drama3_kernels.ops import Ops
 from sglang_drama3.codec.config import CodecConfig
 from sglang_drama3.codec.decoder import StreamDecoder
 from sglang_drama3.engine.core import Engine
@@ -19,9 +20,9 @@ from sglang_drama3.engine.plan import Capacity, EngineOptions
 from sglang_drama3.engine.pools import Pools
 from sglang_drama3.errors import KernelMismatchError
 from sglang_drama3.model.config import ModelConfig
-from sglang_drama3.model.forward import Model, Ops
+from sglang_drama3.model.forward import Model
 from sglang_drama3.model.loader import load_weights
-from sglang_drama3.probes.dummy_step import Rehearsal
+from sglang_drama3.probes.dummy_step import DummyStep
 from sglang_drama3.probes.forcing import Logits, forced_logits
 from sglang_drama3.prompt.builder import PromptBuilder
 from sglang_drama3.selfcheck.model import check_kernels
@@ -30,7 +31,7 @@ from sglang_drama3.tuning.model import served_shapes
 from sglang_drama3.verify.codec import verify_codec
 from sglang_drama3.verify.layers import Block, compare_blocks, notable
 from sglang_drama3.verify.logits import Distance, distance, reference_logits
-from sglang_drama3.verify.takes import decoding, draw_takes
+from sglang_drama3.verify.takes import decoding, sample_takes
 
 TEXTS = (
     "The last train left at nine, and nobody saw her board it.",
@@ -46,7 +47,7 @@ FRAMES = 32
 # The median error may be this many times the rounded reference's, and never above the cap.
 # Unrelated logits give about 1.4.
 ROUNDING_FACTOR, ERROR_CAP = 2.0, 0.5
-# A code is drawn from the 30 best, so nearly all must be among the reference's 60 best.
+# A code is sampled from the 30 best, so nearly all must be among the reference's 60 best.
 LIKELY_CODES, MIN_LIKELY_SHARE = 60, 0.9
 _CONTEXT, _PROMPT_ROWS = 2048, 192
 
@@ -93,7 +94,7 @@ class Verification:
         shapes = served_shapes()
         with compile_only():
             for shape in shapes:
-                Rehearsal(model.sample(), [1], shape=shape).step()
+                DummyStep(model.abridged(), [1], shape=shape).step()
         for name, error in sorted(check_kernels(model, shapes).items()):
             yield Line(f"{name:<12} worst relative error {error:.4f}", True)
 
@@ -108,7 +109,7 @@ class Verification:
             yield from (_block_row(path, block) for block in notable(blocks))
 
     def logits(self) -> Iterator[Line]:
-        """Teacher forcing along takes that the engine drew. A lone row has kernels of its own."""
+        """Teacher forcing along the engine's takes. A lone row has kernels of its own."""
         run = self._idle
         exact = reference_logits(self._weights, self._prompts, run.takes)
         rounded = reference_logits(self._weights, self._prompts, run.takes, rounded=True)
@@ -137,16 +138,16 @@ class Verification:
         spoken = takes[..., 0] != self._weights.embeddings.vocabulary.eos
         share = float(likely[spoken].float().mean())
         yield Line(
-            f"{share:.1%} of the codes that the engine drew are among the reference's "
+            f"{share:.1%} of the codes that the engine sampled are among the reference's "
             f"{LIKELY_CODES} best (at least {MIN_LIKELY_SHARE:.0%})",
             share >= MIN_LIKELY_SHARE,
         )
 
     def batching(self) -> Iterator[Line]:
-        """A step's size picks its kernels and so its rounding, which can flip a draw."""
+        """A step's size picks its kernels and so its rounding, which can flip a sample."""
         shared = []
         for seed, (prompt, batched) in enumerate(zip(self._prompts, self._idle.takes, strict=True)):
-            (alone,) = draw_takes(self._engine, [prompt], [seed], FRAMES)
+            (alone,) = sample_takes(self._engine, [prompt], [seed], FRAMES)
             shared.append(int((alone == batched).all(1).cumprod().sum()))
         yield Line(
             f"leading frames, of {FRAMES}, that a seed gives both alone and batched: {shared}"
@@ -192,9 +193,9 @@ class Verification:
 
     def _run_fast_path(self) -> _Run:
         prompts = self._prompts
-        takes = draw_takes(self._engine, prompts, range(len(prompts)), FRAMES)
+        takes = sample_takes(self._engine, prompts, range(len(prompts)), FRAMES)
         return _Run(
-            draw_takes(self._engine, prompts[:1], [0], FRAMES),
+            sample_takes(self._engine, prompts[:1], [0], FRAMES),
             takes,
             forced_logits(self._ops, self._weights, prompts[:1], takes[:1]),
             forced_logits(self._ops, self._weights, prompts, takes),

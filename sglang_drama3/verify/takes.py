@@ -1,4 +1,4 @@
-"""Draws takes on an engine, and keeps a codec busy beside it, with no scheduler."""
+"""Samples takes on an engine, and keeps a codec busy beside it, with no scheduler."""
 
 import threading
 from collections import deque
@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from sglang_drama3.codec.decoder import StreamDecoder
 from sglang_drama3.engine.core import Engine
 from sglang_drama3.engine.pending import PendingStep
-from sglang_drama3.engine.plan import PromptPiece, StepPlan
+from sglang_drama3.engine.plan import Prefill, StepPlan
 from sglang_drama3.takes import Codes, Rows, Sampling
 
 
-def draw_takes(engine: Engine, prompts: list[Rows], seeds: Sequence[int], frames: int) -> Rows:
+def sample_takes(engine: Engine, prompts: list[Rows], seeds: Sequence[int], frames: int) -> Rows:
     """[prompts, frames, 11], decoded together with a step of lookahead, past any end-of-speech."""
     lengths = np.array([len(rows) for rows in prompts], np.int32)
     slots = np.arange(1, len(prompts) + 1, dtype=np.int32)
@@ -24,16 +24,16 @@ def draw_takes(engine: Engine, prompts: list[Rows], seeds: Sequence[int], frames
     pages = np.arange(1, len(prompts) * context + 1, dtype=np.int32).reshape(-1, context)
     firsts = []
     for i, (rows, seed) in enumerate(zip(prompts, seeds, strict=True)):
-        piece = PromptPiece(i + 1, rows, 0, len(rows), pages[i, : len(rows)], Sampling(seed))
-        firsts.append(engine.launch(StepPlan(pieces=(piece,))).rows())
-    drawn = [np.concatenate(firsts)]
+        prefill = Prefill(i + 1, rows, 0, len(rows), pages[i, : len(rows)], Sampling(seed))
+        firsts.append(engine.launch(StepPlan(prefills=(prefill,))).rows())
+    sampled = [np.concatenate(firsts)]
     pending: deque[PendingStep] = deque()
     for frame in range(1, frames):
         positions = lengths + (frame - 1)
         pending.append(engine.launch(StepPlan(slots, positions, pages[slots - 1, positions])))
         if len(pending) > 1:
-            drawn.append(pending.popleft().rows())
-    return np.stack(drawn + [step.rows() for step in pending], 1)
+            sampled.append(pending.popleft().rows())
+    return np.stack(sampled + [step.rows() for step in pending], 1)
 
 
 def decode(decoder: StreamDecoder, codes: Codes) -> NDArray[np.int16]:

@@ -13,7 +13,7 @@ import uvicorn
 from sglang_drama3.api.app import create_app
 from sglang_drama3.api.settings import ApiSettings
 from sglang_drama3.errors import BackendError
-from sglang_drama3.takes import AudioChunk, TakeEnd
+from sglang_drama3.takes import AudioPacket, TakeEnd
 
 RATE, FRAME, PITCH = 44100, 2048, 440.0
 MODEL_NAME = "scripted"
@@ -60,7 +60,7 @@ class ScriptedBackend:
                 end = min(frames, start + script.chunk_frames)
                 self.frames_made += end - start
                 samples = _TONE[start * FRAME : end * FRAME]
-                yield AudioChunk(codes[:, start:end].astype(np.int32), samples)
+                yield AudioPacket(codes[:, start:end].astype(np.int32), samples)
             yield TakeEnd("stop" if frames < take.max_frames else "length", 3, 0.25)
         finally:
             self.running -= 1

@@ -5,11 +5,11 @@ import torch
 
 from sglang_drama3.codec.config import CodecConfig
 from sglang_drama3.codec.layout import tensor_shapes
-from sglang_drama3.synthetic.codec_weights import draw_codec
+from sglang_drama3.synthetic.codec_weights import random_codec
 from sglang_drama3.synthetic.noise import Noise
 
 CPU = torch.device("cpu")
-# Nothing here is a real size, few are powers of two, and the window is shorter than a chunk.
+# Nothing here is a real size, few are powers of two, and the window is shorter than a packet.
 ODD_SIZES = {
     "samples_per_frame": 144,
     "encoder_dim": 3,
@@ -32,15 +32,15 @@ ODD_SIZES = {
 }
 
 
-def draw_tensors(config, device=CPU):
+def random_tensors(config, device=CPU):
     """Random weights, with biases large enough that a misplaced one shows."""
-    tensors = draw_codec(tensor_shapes(config), Noise(0, device))
+    tensors = random_codec(tensor_shapes(config), Noise(0, device))
     return {name: value * 20 if name.endswith("bias") else value for name, value in tensors.items()}
 
 
 def write_codec(folder, sizes, device=CPU):
     (folder / "codec.json").write_text(json.dumps(sizes))
-    torch.save(draw_tensors(CodecConfig.from_dict(sizes), device), folder / "codec.pth")
+    torch.save(random_tensors(CodecConfig.from_dict(sizes), device), folder / "codec.pth")
     return folder
 
 
@@ -57,22 +57,22 @@ def decode_whole(decoder, codes):
 
 
 def decode_ragged(decoder, takes, rng, largest):
-    """Decodes the takes side by side in random chunks, collecting nothing until the end."""
+    """Decodes the takes side by side in random packets, collecting nothing until the end."""
     left = {decoder.open(): codes for codes in takes}
     pieces = {stream: [] for stream in left}
     launches = []
     while left:
-        chunks = []
+        packets = []
         for stream in rng.permutation(list(left))[: rng.integers(len(left)) + 1].tolist():
             size = rng.integers(largest + 1)
-            chunks.append((stream, left[stream][:, :size]))
+            packets.append((stream, left[stream][:, :size]))
             left[stream] = left[stream][:, size:]
-        launches.append((chunks, decoder.launch(chunks)))
+        launches.append((packets, decoder.launch(packets)))
         for stream in [stream for stream, codes in left.items() if not codes.size]:
             decoder.close(stream)
             del left[stream]
-    for chunks, pending in launches:
-        for (stream, _), samples in zip(chunks, pending.samples(), strict=True):
+    for packets, pending in launches:
+        for (stream, _), samples in zip(packets, pending.samples(), strict=True):
             pieces[stream].append(samples)
     return [np.concatenate(parts) for parts in pieces.values()]
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from drama3_kernels.codec import fast, frames, tiles
-from drama3_kernels.codec.frames import Chunk
+from drama3_kernels.codec.frames import Packet
 from drama3_kernels.codec.layers import Conv, Signal
 from sglang_drama3.codec.checkpoint import CodecWeights
 from sglang_drama3.codec.network import DecoderNetwork
@@ -32,16 +32,16 @@ def network(odd_codec):
     return DecoderNetwork(CodecWeights.load(odd_codec, CPU), torch.float16)
 
 
-def make_table(chunks, rows):
-    table = np.empty((rows, frames.CODES + len(chunks[0].codes)), np.int32)
-    frames.fill_table(table, chunks)
+def make_table(packets, rows):
+    table = np.empty((rows, frames.CODES + len(packets[0].codes)), np.int32)
+    frames.fill_table(table, packets)
     return torch.from_numpy(table)
 
 
 def ragged_table():
-    """An old stream's long chunk, a new stream's single frame, and padding. Slot 1 is idle."""
+    """An old stream's long packet, a new stream's single frame, and padding. Slot 1 is idle."""
     return make_table(
-        [Chunk(np.zeros((1, 6)), 9, 2, 5, 6), Chunk(np.zeros((1, 1)), 0, 0, 0, 1)], ROWS
+        [Packet(np.zeros((1, 6)), 9, 2, 5, 6), Packet(np.zeros((1, 1)), 0, 0, 0, 1)], ROWS
     )
 
 
@@ -68,7 +68,7 @@ def test_every_layer_of_a_decoder_with_odd_sizes(network):
 @pytest.mark.parametrize("tile", [*tiles.LADDER, *SMALL_TILES, tiles.NARROW], ids=str)
 def test_a_convolution_with_each_tile(monkeypatch, tile):
     monkeypatch.setattr(tiles, "conv_tile", lambda *_: tile)
-    steps = tile.rows // 2  # so that tiles lie within a chunk, across chunks and in padding
+    steps = tile.rows // 2  # so that tiles lie within a packet, across packets and in padding
     wide = layer(tile.depth, tile.columns + 8, taps=3, dilation=9)
     CheckedOps(LIVE, ROWS).conv(wide, signal(steps, wide.channels), ragged_table(), history(wide))
 
@@ -97,16 +97,16 @@ def test_a_fused_residual_unit(channels, steps):
 
 
 @pytest.mark.parametrize("start", [0, 100, 128, 100_000])
-@pytest.mark.parametrize("length", [1, frames.MAX_CHUNK])
+@pytest.mark.parametrize("length", [1, frames.MAX_PACKET])
 def test_attention_with_the_real_window(start, length):
-    table = make_table([Chunk(np.zeros((1, length)), start, 1, 0, 0)], length + 1)
+    table = make_table([Packet(np.zeros((1, length)), start, 1, 0, 0)], length + 1)
     qkv, cache = torch.randn(length + 1, 3 * 2 * 64).half(), torch.randn(3, 2, 2, 128, 64).half()
     CheckedOps(length, length + 1).attend(qkv, torch.rand(length + 1, 2, 32), table, cache)
 
 
 def test_embedding_clamps_codes_and_turns_late_frames(network):
     codes = np.tile([-3, 0, 19, 5000], (network.config.codebooks, 1))
-    CheckedOps(4, 4).embed(network.books, make_table([Chunk(codes, 100_000, 0, 0, 0)], 4))
+    CheckedOps(4, 4).embed(network.books, make_table([Packet(codes, 100_000, 0, 0, 0)], 4))
 
 
 @pytest.mark.parametrize(("spoiled", "message"), [(0, "its output"), (1, "its state")])

@@ -12,7 +12,7 @@ def decoder(odd_codec):
 
 
 @pytest.mark.parametrize("largest", [1, 7, 100])
-def test_chunks_of_many_streams_equal_whole_lone_decodes(decoder, rng, largest):
+def test_packets_of_many_streams_equal_whole_lone_decodes(decoder, rng, largest):
     takes = [random_codes(decoder.config, frames, rng) for frames in (1, 9, 45, 70)]
     for codes, samples in zip(takes, decode_ragged(decoder, takes, rng, largest), strict=True):
         assert len(samples) == codes.shape[1] * decoder.config.samples_per_frame
@@ -23,8 +23,8 @@ def test_chunks_of_many_streams_equal_whole_lone_decodes(decoder, rng, largest):
 def test_a_stream_may_appear_twice_in_a_launch(decoder, rng):
     codes = random_codes(decoder.config, 80, rng)
     first, second = decoder.open(), decoder.open()
-    chunks = [(first, codes[:, :70]), (second, codes[:, :3]), (first, codes[:, 70:])]
-    head, _, tail = decoder.launch(chunks).samples()
+    packets = [(first, codes[:, :70]), (second, codes[:, :3]), (first, codes[:, 70:])]
+    head, _, tail = decoder.launch(packets).samples()
     assert_same_samples(np.concatenate((head, tail)), decode_whole(decoder, codes))
 
 

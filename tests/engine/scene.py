@@ -1,10 +1,10 @@
-"""Three takes as step plans, with a prompt in pieces and a shared prefix."""
+"""Three takes as step plans, with a prompt in prefills and a shared prefix."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from sglang_drama3.engine.plan import EngineOptions, PromptPiece, StepPlan
+from sglang_drama3.engine.plan import EngineOptions, Prefill, StepPlan
 from sglang_drama3.probes.dummy_step import random_rows
 from sglang_drama3.takes import Sampling
 
@@ -30,22 +30,22 @@ def scene(embeddings):
     pages[1][:SHARED] = pages[3][:SHARED]
     positions = {}
 
-    def piece(slot, start, end, **more):
+    def prefill(slot, start, end, **more):
         rows, sampling = takes[slot]
-        return PromptPiece(slot, rows, start, end, pages[slot][:end].copy(), sampling, **more)
+        return Prefill(slot, rows, start, end, pages[slot][:end].copy(), sampling, **more)
 
-    def plan(slots=(), *pieces):
+    def plan(slots=(), *prefills):
         at = np.array([positions[slot] for slot in slots], np.int32)
         written = np.array([pages[slot][positions[slot]] for slot in slots], np.int32)
         positions.update({slot: positions[slot] + 1 for slot in slots})
-        positions.update({each.slot: each.end for each in pieces})
-        return StepPlan(np.array(slots, np.int32), at, written, pieces)
+        positions.update({each.slot: each.end for each in prefills})
+        return StepPlan(np.array(slots, np.int32), at, written, prefills)
 
     return takes, [
-        plan((), piece(3, 0, 50, snapshots=((7, 0), (SHARED, 1)))),
-        plan((), piece(3, 50, 69), piece(4, 0, 5)),
-        plan((4,), piece(3, 69, 70)),
-        plan((3, 4), piece(1, SHARED, len(second), restore=1)),
+        plan((), prefill(3, 0, 50, snapshots=((7, 0), (SHARED, 1)))),
+        plan((), prefill(3, 50, 69), prefill(4, 0, 5)),
+        plan((4,), prefill(3, 69, 70)),
+        plan((3, 4), prefill(1, SHARED, len(second), restore=1)),
         plan((1, 3, 4)),
         plan((4, 1)),
         plan((3,)),
@@ -55,14 +55,17 @@ def scene(embeddings):
 
 def with_a_reused_slot(plans):
     """The scene, then a new take in a slot that the step before still ran."""
-    new = replace(plans[1].pieces[1], slot=3, sampling=Sampling(9, 2.0))
-    return [*plans, StepPlan(pieces=(new,))]
+    new = replace(plans[1].prefills[1], slot=3, sampling=Sampling(9, 2.0))
+    return [*plans, StepPlan(prefills=(new,))]
 
 
 def rows_by_slot(plans, results):
     rows = {}
-    for plan, drawn in zip(plans, results, strict=True):
-        slots = [*plan.decode_slots, *(piece.slot for piece in plan.pieces if piece.draws)]
-        for slot, row in zip(slots, drawn, strict=True):
+    for plan, sampled in zip(plans, results, strict=True):
+        slots = [
+            *plan.decode_slots,
+            *(prefill.slot for prefill in plan.prefills if prefill.is_last),
+        ]
+        for slot, row in zip(slots, sampled, strict=True):
             rows.setdefault(int(slot), []).append(row.tolist())
     return rows

@@ -33,29 +33,29 @@ class RandomCheckpoint:
     def __init__(self, config, device):
         self._shapes, self._device = layout.tensor_shapes(config), torch.device(device)
 
-    def _draw(self, name, *batch):
+    def _random(self, name, *batch):
         shape = self._shapes[name]
         if self._device.type == "meta":
             dtype = torch.float8_e4m3fn if layout.is_fp8(name) else torch.float32
             return torch.empty(*batch, *shape, dtype=dtype, device="meta")
-        # The loader's threads draw in any order, so each tensor has a generator of its own.
+        # The loader's threads read in any order, so each tensor has a generator of its own.
         generator = torch.Generator(self._device).manual_seed(list(self._shapes).index(name))
         x = torch.randn(*batch, *shape, device=self._device, generator=generator)
         if layout.is_fp8(name):
             return (x * 96).clamp(-448, 448).to(torch.float8_e4m3fn)
         if name.endswith("scale_inv"):  # far apart, so that taking the wrong one shows
             return (0.7 * x).exp() / (150 * (shape[1] * FP8_BLOCK) ** 0.5)
-        if name.endswith("A_log"):  # from heads that forget at once to ones that outlast a chunk
+        if name.endswith("A_log"):  # from heads that forget at once to ones that outlast a segment
             return torch.linspace(1.5, -6, len(x), device=self._device)
         if len(shape) == 2 and "embed" not in name:
             return x * shape[1] ** -0.5
         return x * 0.4
 
     def read(self, name, dtype, rows=slice(None)):
-        return self._draw(name)[rows].to(dtype)
+        return self._random(name)[rows].to(dtype)
 
     def stack(self, names):
-        return self._draw(names[0], len(names))
+        return self._random(names[0], len(names))
 
 
 def shallow_config(size):
@@ -75,12 +75,12 @@ def small_weights(dtype):
     return replace(weights, backbone=weights.backbone[1:])
 
 
-def sample_model(weights, state_dtype=None, capacity=CAPACITY):
-    """The fused model's sample of layers, and its pools."""
+def abridged_model(weights, state_dtype=None, capacity=CAPACITY):
+    """The fused model's abridged layers, and its pools."""
     pools = Pools.allocate(weights, capacity, None, state_dtype)
     legal_codes = weights.embeddings.vocabulary.codes // 4
-    return Model(fused, weights, pools.memories, legal_codes).sample(), pools
+    return Model(fused, weights, pools.memories, legal_codes).abridged(), pools
 
 
 def real_model(device, state_dtype=None):
-    return sample_model(random_weights(REAL, device), state_dtype)
+    return abridged_model(random_weights(REAL, device), state_dtype)

@@ -12,15 +12,15 @@ from sglang_drama3.engine.plan import Capacity
 from sglang_drama3.engine.pools import Pools
 from sglang_drama3.engine.shapes import Shape
 from sglang_drama3.engine.uploads import Uploader
-from sglang_drama3.probes.dummy_step import Rehearsal
-from tests.kernels.real_shapes import CAPACITY, sample_model
+from sglang_drama3.probes.dummy_step import DummyStep
+from tests.kernels.real_shapes import CAPACITY, abridged_model
 
 
 class Step(NamedTuple):
     shape: Shape
     decodes: tuple = ()  # the position of each decode row
-    prompts: tuple = ()  # (start, rows) of each piece
-    snapshots: tuple = ()  # where the first piece keeps two states, if it does
+    prompts: tuple = ()  # (start, rows) of each prefill
+    snapshots: tuple = ()  # where the first prefill keeps two states, if it does
 
 
 def _positions(count):
@@ -54,18 +54,18 @@ SMALL_STEPS = {
 }
 
 
-def rehearse(weights, step, state_dtype=None):
-    model, _ = sample_model(weights, state_dtype, Capacity(1, 1, 0, 1, 1, 1))
-    rehearsal = Rehearsal(model, step.decodes, step.prompts, step.shape)
+def dummy_step(weights, step, state_dtype=None):
+    model, _ = abridged_model(weights, state_dtype, Capacity(1, 1, 0, 1, 1, 1))
+    dummy = DummyStep(model, step.decodes, step.prompts, step.shape)
     if step.snapshots:
-        # A rehearsal has two snapshots a piece, and its first piece restores neither.
-        first, *rest = rehearsal.plan.pieces
+        # A dummy has two snapshots a prefill, and its first prefill restores neither.
+        first, *rest = dummy.plan.prefills
         first = replace(first, snapshots=tuple(zip(step.snapshots, (0, 1), strict=True)))
-        rehearsal.plan = replace(rehearsal.plan, pieces=(first, *rest))
-        table = rehearsal.batch.slot_table
-        pools = Pools(Capacity(len(table) - 1, 0, 0, 0, 0, 0), rehearsal.model.memories, table)
-        rehearsal.batch = Uploader(pools, weights.embeddings).batch(rehearsal.plan, step.shape)
-    return rehearsal
+        dummy.plan = replace(dummy.plan, prefills=(first, *rest))
+        table = dummy.batch.slot_table
+        pools = Pools(Capacity(len(table) - 1, 0, 0, 0, 0, 0), dummy.model.memories, table)
+        dummy.batch = Uploader(pools, weights.embeddings).batch(dummy.plan, step.shape)
+    return dummy
 
 
 class Watched:
@@ -83,13 +83,13 @@ class Watched:
         return call
 
 
-def watch(rehearsal, after):
-    rehearsal.model = replace(rehearsal.model, ops=Watched(rehearsal.model.ops, after))
+def watch(dummy, after):
+    dummy.model = replace(dummy.model, ops=Watched(dummy.model.ops, after))
 
 
-def pools_and_uses(rehearsal):
+def pools_and_uses(dummy):
     """Each pool tensor, with masks of the entries that the step reads and that it writes."""
-    batch, pages, states = rehearsal.batch, ([], []), ([], [])
+    batch, pages, states = dummy.batch, ([], []), ([], [])
     for span in batch.spans:
         slot, start = batch.slots[span.first], batch.positions[span.first]
         pages[0].extend(batch.slot_table[slot, SLOT_PAGES : SLOT_PAGES + start].tolist())
@@ -98,7 +98,7 @@ def pools_and_uses(rehearsal):
         states[1].extend(target for _, target in span.targets)
     # Only decoding defers updates, and a snapshot has none.
     deferred = [[s for s in slots.tolist() if s] for slots in (batch.decode_slots, batch.slots)]
-    for memory in rehearsal.model.memories:
+    for memory in dummy.model.memories:
         uses = [(memory, pages)]
         if isinstance(memory, DeltaNetState):
             uses = zip(memory, (states, states, deferred, deferred), strict=True)
@@ -109,9 +109,9 @@ def pools_and_uses(rehearsal):
             yield tensor, *masks
 
 
-def everything_written(rehearsal):
-    pools = [tensor[written] for tensor, _, written in pools_and_uses(rehearsal)]
-    return [rehearsal.batch.drawn, rehearsal.batch.slot_table, *pools]
+def everything_written(dummy):
+    pools = [tensor[written] for tensor, _, written in pools_and_uses(dummy)]
+    return [dummy.batch.sampled, dummy.batch.slot_table, *pools]
 
 
 def assert_all_equal(got, expected):

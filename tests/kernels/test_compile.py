@@ -11,7 +11,7 @@ from drama3_kernels.launch import compile_only
 from sglang_drama3.engine.tables import table_layout
 from sglang_drama3.tuning.model import served_shapes
 from tests.kernels.compiling import SHARED_MEMORY, compiled_for, resources
-from tests.kernels.real_shapes import REAL, random_weights, sample_model
+from tests.kernels.real_shapes import REAL, random_weights, abridged_model
 
 pytestmark = pytest.mark.slow
 FP8_PRODUCT = {90: r"wgmma\.mma_async\S*e4m3\.e4m3", 103: r"tcgen05\.mma\S*kind::f8f6f4"}
@@ -30,7 +30,7 @@ def kernels(capability):
         if table.exists():
             tiles.read(table)
         for state_dtype in (torch.bfloat16, torch.float32):
-            model, pools = sample_model(weights, state_dtype)
+            model, pools = abridged_model(weights, state_dtype)
             for shape in served_shapes():
                 layout = table_layout(shape, len(weights.embeddings.codes))
                 model.step(layout.batch(pools.slot_table.new_empty(layout.words), pools.slot_table))

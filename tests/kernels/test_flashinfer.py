@@ -14,7 +14,7 @@ from drama3_kernels.fused import tiles
 from sglang_drama3.engine.shapes import Shape
 from sglang_drama3.selfcheck.model import compare
 from sglang_drama3.tuning import model as tuning
-from tests.kernels.steps import Step, rehearse
+from tests.kernels.steps import Step, dummy_step
 from tests.kernels.where import runs_kernels
 from tests.selfcheck.fake_ops import SOUND
 
@@ -94,8 +94,8 @@ def install(monkeypatch):
 
 
 @pytest.fixture
-def rehearsal(weights):
-    made = rehearse(weights, STEP)
+def dummy(weights):
+    made = dummy_step(weights, STEP)
     made.model = replace(made.model, ops=SimpleNamespace(**vars(SOUND) | {"moe": fused.moe}))
     return made
 
@@ -106,11 +106,11 @@ def problem(weights):
     return tiles.Problem("moe", experts, width, STEP.shape.rows)
 
 
-def test_only_a_tuned_table_selects_it_and_then_it_matches(install, rehearsal, problem):
+def test_only_a_tuned_table_selects_it_and_then_it_matches(install, dummy, problem):
     spy = install(documented)
     assert tiles.pick(*problem) != tiles.LIBRARY
     tiles.table[str(problem)] = tiles.LIBRARY
-    assert compare(rehearsal)["moe"] < 0.1
+    assert compare(dummy)["moe"] < 0.1
     assert spy.called
 
 
@@ -119,13 +119,13 @@ def test_only_a_tuned_table_selects_it_and_then_it_matches(install, rehearsal, p
     [(documented, 0.5, True), (documented, 2, False), (wrong, 0.5, False), (unavailable, 0, False)],
 )
 def test_tuning_takes_it_only_if_right_and_faster(
-    install, rehearsal, problem, stand_in, seconds, taken
+    install, dummy, problem, stand_in, seconds, taken
 ):
     def chosen():
         return tiles.table[str(problem)] == tiles.LIBRARY
 
     spy = install(stand_in)
     timer = SimpleNamespace(seconds=lambda *_: seconds if chosen() else 1)
-    tuning._choose(problem, rehearsal, timer)
+    tuning._choose(problem, dummy, timer)
     assert spy.called
     assert chosen() == taken

@@ -1,4 +1,4 @@
-"""The fused sampler, which does not sort, draws exactly what the reference draws."""
+"""The fused sampler, which does not sort, samples exactly what the reference samples."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import torch
 
 from drama3_kernels import fused, reference
 from sglang_drama3.takes import Sampling
-from tests.kernels.sampling import drawing_batch, vocabulary_of
+from tests.kernels.sampling import sampling_batch, vocabulary_of
 from tests.kernels.steps import assert_all_equal
 from tests.kernels.where import DEVICE, ON_GPU, runs_kernels
 
@@ -33,7 +33,7 @@ def random_logits(rng, rows, columns):
 
 
 def tables(batch):
-    return [batch.drawn, batch.labels, batch.slot_table]
+    return [batch.sampled, batch.labels, batch.slot_table]
 
 
 @pytest.mark.parametrize("seed", range(4 if ON_GPU else 1))
@@ -44,22 +44,22 @@ def test_random_settings_and_logits(seed):
     token[..., 1 + CODES :] = 1000  # the head's padding
     windows = token[0, :, 1 : 1 + CODES].topk(3).indices.cpu().numpy() + 1
     samplings = [random_sampling(rng) for _ in range(ROWS)]
-    mine, theirs = (drawing_batch(samplings, windows, 21 + seed, 3, DEVICE) for _ in range(2))
+    mine, theirs = (sampling_batch(samplings, windows, 21 + seed, 3, DEVICE) for _ in range(2))
     for codebook in (0, 1, 9):
         logits = random_logits(rng, ROWS + 3, LEGAL_CODES) if codebook else token
-        fused.draw(logits, mine, codebook, VOCABULARY)
-        reference.draw(logits, theirs, codebook, VOCABULARY)
+        fused.sample(logits, mine, codebook, VOCABULARY)
+        reference.sample(logits, theirs, codebook, VOCABULARY)
         assert_all_equal(tables(mine), tables(theirs))
-    assert 0 < (mine.drawn[:ROWS, 0] == VOCABULARY.eos).sum() < ROWS
+    assert 0 < (mine.sampled[:ROWS, 0] == VOCABULARY.eos).sum() < ROWS
 
 
 def test_broken_logits_still_give_legal_codes():
     """A code indexes tables, so one bad row must not fault the step that others share."""
-    batch = drawing_batch([Sampling(seed) for seed in range(4)], device=DEVICE)
+    batch = sampling_batch([Sampling(seed) for seed in range(4)], device=DEVICE)
     for codebook, columns in ((0, -(-(1 + CODES) // 16) * 16), (1, LEGAL_CODES)):
         logits = torch.zeros(1, 4, columns, device=DEVICE)
         logits[0, 0], logits[0, 1], logits[0, 2] = torch.nan, torch.inf, -torch.inf
         logits[0, 3, ::2] = torch.nan
-        fused.draw(logits, batch, codebook, VOCABULARY)
-    assert batch.drawn.min() >= 0
-    assert (batch.drawn[:, :3].cpu() <= torch.tensor([CODES, CODES - 1, LEGAL_CODES - 1])).all()
+        fused.sample(logits, batch, codebook, VOCABULARY)
+    assert batch.sampled.min() >= 0
+    assert (batch.sampled[:, :3].cpu() <= torch.tensor([CODES, CODES - 1, LEGAL_CODES - 1])).all()

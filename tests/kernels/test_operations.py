@@ -8,14 +8,14 @@ import torch
 
 from drama3_kernels import fused, reference
 from drama3_kernels.launch import compile_only
-from sglang_drama3.engine.plan import Capacity, PromptPiece, StepPlan
+from sglang_drama3.engine.plan import Capacity, Prefill, StepPlan
 from sglang_drama3.engine.pools import Pools
 from sglang_drama3.engine.uploads import Uploader
 from sglang_drama3.selfcheck.model import compare
 from sglang_drama3.takes import Sampling
 from tests.kernels import steps
 from tests.kernels.real_shapes import small_weights
-from tests.kernels.steps import rehearse
+from tests.kernels.steps import dummy_step
 from tests.kernels.where import DEVICE, ON_GPU, runs_kernels
 
 pytestmark = runs_kernels
@@ -37,29 +37,29 @@ def _compile_side_by_side(weights):
         variants += [(STEPS[name], torch.float32) for name in STATE_STEPS]
         with compile_only():
             for step, state_dtype in variants:
-                rehearse(weights, step, state_dtype).step()
+                dummy_step(weights, step, state_dtype).step()
 
 
-def assert_close(rehearsal):
-    errors = compare(rehearsal)
+def assert_close(dummy):
+    errors = compare(dummy)
     print(", ".join(f"{name} {error:.2g}" for name, error in errors.items()))
     assert sorted(errors) == fused.__all__
-    exact = rehearsal.model.weights.token_head.dtype == torch.float32
-    limits = dict.fromkeys(errors, FLOAT32_LIMIT if exact else BFLOAT16_LIMIT) | {"draw": 0}
-    if len(rehearsal.batch.slots) > 1:
+    exact = dummy.model.weights.token_head.dtype == torch.float32
+    limits = dict.fromkeys(errors, FLOAT32_LIMIT if exact else BFLOAT16_LIMIT) | {"sample": 0}
+    if len(dummy.batch.slots) > 1:
         limits["moe"] = FP8_LIMIT
     assert {name: error for name, error in errors.items() if not error <= limits[name]} == {}
 
 
 @pytest.mark.parametrize("name", STEPS)
 def test_each_operation_matches_its_reference(weights, name):
-    assert_close(rehearse(weights, STEPS[name]))
+    assert_close(dummy_step(weights, STEPS[name]))
 
 
 @pytest.mark.parametrize("name", STATE_STEPS)
 def test_float32_states_beside_bfloat16_weights(weights, name):
     weights = weights if ON_GPU else small_weights(torch.bfloat16)
-    assert_close(rehearse(weights, STEPS[name], torch.float32))
+    assert_close(dummy_step(weights, STEPS[name], torch.float32))
 
 
 @pytest.mark.parametrize("name", STEPS if ON_GPU else ["2 of 4 rows"])
@@ -69,24 +69,24 @@ def test_routed_experts_with_no_shared_one_to_hide_behind(weights, name):
         return replace(layer, moe=replace(layer.moe, shared_down=silent))
 
     backbone = tuple(map(routed_only, weights.backbone))
-    assert_close(rehearse(replace(weights, backbone=backbone), STEPS[name]))
+    assert_close(dummy_step(replace(weights, backbone=backbone), STEPS[name]))
 
 
 @pytest.mark.parametrize("name", STEPS if ON_GPU else ["short prompts"])
 def test_nan_in_padding_and_idle_memory_changes_nothing(weights, name):
-    clean, poisoned = rehearse(weights, STEPS[name]), rehearse(weights, STEPS[name])
-    live, drawing = clean.batch.slots > 0, clean.batch.draw_rows >= 0
+    clean, poisoned = dummy_step(weights, STEPS[name]), dummy_step(weights, STEPS[name])
+    live, sampling = clean.batch.slots > 0, clean.batch.logit_rows >= 0
     logits = {"clean": [], "poisoned": []}
 
     def keep_logits(op, result, run="clean"):
         if op == "logits":
-            logits[run].append(result[:, drawing])
+            logits[run].append(result[:, sampling])
 
     def poison_padding(op, result):
         keep_logits(op, result, "poisoned")
         for part in result if isinstance(result, tuple) else (result,):
             if part is not None:
-                part[..., ~(drawing if op == "logits" else live), :] = torch.nan
+                part[..., ~(sampling if op == "logits" else live), :] = torch.nan
 
     steps.watch(clean, keep_logits)
     clean.step()
@@ -112,10 +112,10 @@ def test_deltanet_state_carries_from_a_prompt_through_many_steps(weights, length
     for tensor in pools.tensors():
         tensor.fill_(torch.nan)
     slots, rows = np.arange(1, count + 1), np.zeros((max(lengths), 11), np.int32)
-    pieces = [
-        PromptPiece(i + 1, rows[:n], 0, n, rows[:n, 0], Sampling()) for i, n in enumerate(lengths)
+    prefills = [
+        Prefill(i + 1, rows[:n], 0, n, rows[:n, 0], Sampling()) for i, n in enumerate(lengths)
     ]
-    plans = [StepPlan(pieces=tuple(pieces))]
+    plans = [StepPlan(prefills=tuple(prefills))]
     plans += [StepPlan(slots, np.add(lengths, frame), 0 * slots) for frame in range(frames)]
     generator, uploader = (
         torch.Generator(DEVICE).manual_seed(0),

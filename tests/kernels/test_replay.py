@@ -14,7 +14,7 @@ from sglang_drama3.model.forward import Model
 from tests.engine.scene import OPTIONS, rows_by_slot, scene, with_a_reused_slot
 from tests.kernels import steps
 from tests.kernels.real_shapes import REAL, shallow_config
-from tests.kernels.steps import REAL_STEPS, rehearse
+from tests.kernels.steps import REAL_STEPS, dummy_step
 from tests.kernels.where import DEVICE, needs_gpu
 
 pytestmark = needs_gpu
@@ -27,7 +27,7 @@ def wait_for_the_device(*_):
 
 @pytest.mark.parametrize("name", REAL_STEPS)
 def test_a_replay_equals_one_operation_at_a_time(weights, name):
-    serial, graphed = rehearse(weights, REAL_STEPS[name]), rehearse(weights, REAL_STEPS[name])
+    serial, graphed = dummy_step(weights, REAL_STEPS[name]), dummy_step(weights, REAL_STEPS[name])
     steps.watch(serial, wait_for_the_device)
     serial.step()
     expected = steps.everything_written(serial)
@@ -48,7 +48,7 @@ def test_a_replay_equals_one_operation_at_a_time(weights, name):
                 for _ in range(8):
                     ballast.neg_()
         graph.replay()
-        got = [batch.drawn, batch.slot_table, *(tensor[written] for tensor, _, written in uses)]
+        got = [batch.sampled, batch.slot_table, *(tensor[written] for tensor, _, written in uses)]
         steps.assert_all_equal(got, expected)
     wait_for_the_device()
 
@@ -67,5 +67,5 @@ def test_the_engine_with_steps_in_flight_equals_one_operation_at_a_time(weights,
         shape = next(s for s in graph_shapes(engine.capacity) if s.holds(exact_shape(plan)))
         batch = Uploader(pools, weights.embeddings).batch(plan, shape)
         model.step(batch)
-        expected.append(batch.drawn[batch.draw_rows >= 0].cpu().numpy())
+        expected.append(batch.sampled[batch.logit_rows >= 0].cpu().numpy())
     assert rows_by_slot(plans, got) == rows_by_slot(plans, expected)

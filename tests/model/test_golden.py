@@ -13,7 +13,7 @@ from drama3_kernels import fused, reference
 from drama3_kernels.reference.dense import normalize, total
 from drama3_kernels.reference.moe import dequantize
 from sglang_drama3.engine.core import Engine
-from sglang_drama3.engine.plan import EngineOptions, PromptPiece, StepPlan
+from sglang_drama3.engine.plan import EngineOptions, Prefill, StepPlan
 from sglang_drama3.model.config import ModelConfig
 from sglang_drama3.model.loader import load_weights
 from sglang_drama3.probes.forcing import forced_logits
@@ -71,7 +71,7 @@ def test_teacher_forced_logits_and_hidden_states(tiny, cases):
 
     def keep_hidden(_, stream, norm, head, batch):
         if head is weights.token_head:
-            hidden.append(normalize(total(stream), norm)[batch.draw_rows])
+            hidden.append(normalize(total(stream), norm)[batch.logit_rows])
 
     # One frame more, since the token logits after the last forced frame are given too.
     forced = np.concatenate([cases.forced, cases.forced[:, :1]], 1)
@@ -132,23 +132,23 @@ def test_greedy_frames(tiny, cases, repetition_aware):
     engine = Engine(tiny, CPU, options, legal_codes=64, weights=load(tiny, CPU))
     pages = np.arange(1, count * CONTEXT + 1, dtype=np.int32).reshape(count, CONTEXT)
     greedy = Sampling(top_k=1, repetition_aware=repetition_aware)
-    pieces = tuple(
-        PromptPiece(i + 1, rows, 0, len(rows), pages[i, : len(rows)], greedy)
+    prefills = tuple(
+        Prefill(i + 1, rows, 0, len(rows), pages[i, : len(rows)], greedy)
         for i, rows in enumerate(cases.prompts)
     )
     wanted = []
     for frames, ending in zip(cases.greedy, cases.endings, strict=True):
         end = [[engine.config.eos_token] + [0] * 10] * (ending["finish"] == "eos")
-        # The redraw is random, so with it on only the frames before the first repeat are known.
+        # The resample is random, so with it on only the frames before the first repeat are known.
         wanted.append(
             (frames.tolist() + end)[: ending["first_repeat"] if repetition_aware else None]
         )
 
-    takes = [[row] for row in engine.launch(StepPlan(pieces=pieces)).rows().tolist()]
+    takes = [[row] for row in engine.launch(StepPlan(prefills=prefills)).rows().tolist()]
     while running := [i for i in range(count) if len(takes[i]) < len(wanted[i])]:
         at = np.array([len(cases.prompts[i]) + len(takes[i]) - 1 for i in running])
-        drawn = engine.launch(StepPlan(np.array(running) + 1, at, pages[running, at])).rows()
-        for i, row in zip(running, drawn.tolist(), strict=True):
+        sampled = engine.launch(StepPlan(np.array(running) + 1, at, pages[running, at])).rows()
+        for i, row in zip(running, sampled.tolist(), strict=True):
             takes[i].append(row)
     assert takes == wanted
 

@@ -12,7 +12,7 @@ from drama3_kernels import reference
 from drama3_kernels.batch import SLOT_ROW, SLOT_WINDOW, WINDOW
 from drama3_kernels.reference.sampling import gumbel, survivors
 from sglang_drama3.takes import Sampling
-from tests.kernels.sampling import drawing_batch, vocabulary_of
+from tests.kernels.sampling import sampling_batch, vocabulary_of
 
 
 def by_the_rules(logits, temperature, top_k, top_p, keep_edge):
@@ -27,13 +27,13 @@ def by_the_rules(logits, temperature, top_k, top_p, keep_edge):
     return kept / kept.sum()
 
 
-def draws(logits, codebook, count, window=(), first_seed=0, **settings):
-    """The column that each of `count` seeds draws."""
+def samples(logits, codebook, count, window=(), first_seed=0, **settings):
+    """The column that each of `count` seeds samples."""
     samplings = [Sampling(first_seed + seed, **settings) for seed in range(count)]
-    batch = drawing_batch(samplings, [window] * count)
+    batch = sampling_batch(samplings, [window] * count)
     logits = torch.as_tensor(logits, dtype=torch.float32).expand(1, count, -1)
-    reference.draw(logits, batch, codebook, vocabulary_of(logits.shape[2] - (codebook == 0)))
-    return batch.drawn[:, codebook + 1 if codebook else 0].numpy()
+    reference.sample(logits, batch, codebook, vocabulary_of(logits.shape[2] - (codebook == 0)))
+    return batch.sampled[:, codebook + 1 if codebook else 0].numpy()
 
 
 def variation(columns, probabilities):
@@ -55,15 +55,15 @@ def test_golden_distributions(golden):
         assert error <= (1e-5 if capped else 1e-3), case["name"]
 
 
-def test_golden_histogram_with_the_repeat_redraw(golden):
+def test_golden_histogram_with_the_repeat_resample(golden):
     data = load_file(golden / "sampling.safetensors")
     logits, counts = data["logits"][1], data["ras.counts"].numpy()
     settings = {"temperature": 0.7, "top_k": 30, "top_p": 0.7}
     window = data["ras.window"].numpy()
-    columns = [draws(logits, 0, 1000, window, 1000 * i, **settings) for i in range(10)]
+    columns = [samples(logits, 0, 1000, window, 1000 * i, **settings) for i in range(10)]
     assert variation(np.concatenate(columns), counts / counts.sum()) <= 0.03
     plain = by_the_rules(logits.tolist(), 0.7, 30, 0.7, keep_edge=True)
-    assert np.abs(plain - counts / counts.sum()).sum() / 2 > 0.1  # the redraw is what is tested
+    assert np.abs(plain - counts / counts.sum()).sum() / 2 > 0.1  # the resample is what is tested
 
 
 @pytest.mark.parametrize("keep_edge", [False, True])
@@ -91,38 +91,38 @@ def test_survivors_follow_the_rules(keep_edge):
         (9, {"top_k": 3, "temperature": 0.5}, (0.5, 3, 0.9, False)),
     ],
 )
-def test_draws_have_the_distribution_of_their_codebook(codebook, settings, rules):
+def test_samples_have_the_distribution_of_their_codebook(codebook, settings, rules):
     logits = np.random.default_rng(1).normal(0, 0.7, 50)
-    columns, expected = draws(logits, codebook, 6000, **settings), by_the_rules(logits, *rules)
+    columns, expected = samples(logits, codebook, 6000, **settings), by_the_rules(logits, *rules)
     assert set(columns) == set(expected.nonzero()[0])
     assert variation(columns, expected) < 0.045  # chance alone gives up to 0.033
 
 
-def test_the_redraw_has_fixed_settings_and_spares_end_of_speech():
+def test_the_resample_has_fixed_settings_and_spares_end_of_speech():
     logits = np.random.default_rng(2).normal(0, 0.5, 50)
     logits[7] = 2
     window = [7, *[20] * (WINDOW - 1)]
-    again = draws(logits, 0, 6000, window, top_k=1)
+    again = samples(logits, 0, 6000, window, top_k=1)
     assert variation(again, by_the_rules(logits, 1.0, 30, 0.95, True)) < 0.045
-    assert set(draws(logits, 0, 50, window, top_k=1, repetition_aware=False)) == {7}
-    assert set(draws(logits, 0, 50, window[1:], top_k=1)) == {7}
+    assert set(samples(logits, 0, 50, window, top_k=1, repetition_aware=False)) == {7}
+    assert set(samples(logits, 0, 50, window[1:], top_k=1)) == {7}
     logits[0] = 3
-    assert set(draws(logits, 0, 50, [0] * WINDOW, top_k=1)) == {0}
+    assert set(samples(logits, 0, 50, [0] * WINDOW, top_k=1)) == {0}
 
 
-def test_a_draw_replaces_the_oldest_token_of_the_window():
-    batch = drawing_batch([Sampling(top_k=1)], [np.arange(1, WINDOW + 1)], position=37)
-    reference.draw(torch.arange(41.0)[None, None], batch, 0, vocabulary_of(40))
+def test_a_sample_replaces_the_oldest_token_of_the_window():
+    batch = sampling_batch([Sampling(top_k=1)], [np.arange(1, WINDOW + 1)], position=37)
+    reference.sample(torch.arange(41.0)[None, None], batch, 0, vocabulary_of(40))
     window = batch.slot_table[1, SLOT_WINDOW : SLOT_WINDOW + WINDOW]
     assert sorted(window.tolist()) == [*range(2, WINDOW + 1), 40]
     assert batch.slot_table[1, SLOT_ROW : SLOT_ROW + 2].tolist() == [40, 39]
 
 
 def test_end_of_speech_makes_a_text_row():
-    batch, vocabulary = drawing_batch([Sampling(top_k=1)]), vocabulary_of(40)
-    reference.draw(-torch.arange(41.0)[None, None], batch, 0, vocabulary)
-    reference.draw(torch.arange(40.0)[None, None], batch, 1, vocabulary)
-    assert batch.drawn[0, :3].tolist() == [vocabulary.eos, 0, 0]
+    batch, vocabulary = sampling_batch([Sampling(top_k=1)]), vocabulary_of(40)
+    reference.sample(-torch.arange(41.0)[None, None], batch, 0, vocabulary)
+    reference.sample(torch.arange(40.0)[None, None], batch, 1, vocabulary)
+    assert batch.sampled[0, :3].tolist() == [vocabulary.eos, 0, 0]
     assert batch.labels[0, :2].tolist() == [vocabulary.codes] * 2
 
 
@@ -141,8 +141,8 @@ def test_noise_is_independent_across_seeds_positions_and_codebooks():
 
 
 def test_a_seed_counts_by_its_low_64_bits():
-    def drawn(seed):
-        return draws(np.zeros(1000), 0, 4, first_seed=seed, top_p=1).tolist()
+    def sampled(seed):
+        return samples(np.zeros(1000), 0, 4, first_seed=seed, top_p=1).tolist()
 
-    assert drawn(5) == drawn(5 + 2**64) != drawn(5 + 2**63)
-    assert drawn(-4) == drawn(2**64 - 4)
+    assert sampled(5) == sampled(5 + 2**64) != sampled(5 + 2**63)
+    assert sampled(-4) == sampled(2**64 - 4)

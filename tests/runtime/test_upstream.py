@@ -20,7 +20,7 @@ from sglang_drama3.runtime.config import Drama3ServerConfig
 from sglang_drama3.runtime.kvcache.pages import PageStack
 from sglang_drama3.runtime.kvcache.radix import SnapshotCache
 from sglang_drama3.runtime.launchers import server
-from sglang_drama3.runtime.scheduling.pacing import MAX_CHUNK_FRAMES
+from sglang_drama3.runtime.scheduling.pacing import MAX_PACKET_FRAMES
 from sglang_drama3.runtime.scheduling.scheduler import EngineScheduler
 from sglang_drama3.runtime.transport import client
 from sglang_drama3.runtime.vocoding.stage import VocoderScheduler
@@ -88,7 +88,7 @@ def test_our_private_attributes_shadow_none_of_upstreams(cls):
 
 
 def test_the_list_of_private_names_is_complete_and_documented():
-    source = "\n".join(path.read_text() for path in RUNTIME.glob("*.py"))
+    source = "\n".join(path.read_text() for path in RUNTIME.rglob("*.py"))
     read = {node.attr for node in nodes(source) if isinstance(node, ast.Attribute)}
     keys = set(re.findall(r'\.get\("(\w+)"', source))
     defined = {node.name for node in nodes(source) if hasattr(node, "decorator_list")}
@@ -152,6 +152,6 @@ def test_the_vocoder_is_a_stage_scheduler():
     assert all(hasattr(vocoder, name) for name in vars(StageScheduler) if name[0] != "_")
 
 
-def test_the_largest_chunk_crosses_between_processes_inline():
-    codes = torch.zeros(10, MAX_CHUNK_FRAMES, dtype=torch.int32)
+def test_the_largest_packet_crosses_between_processes_inline():
+    codes = torch.zeros(10, MAX_PACKET_FRAMES, dtype=torch.int32)
     assert stage_io.serialize_inline_stream_chunk(codes, {"due": 1.0, "lead_in": True})

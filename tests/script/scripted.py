@@ -12,7 +12,7 @@ from sglang_drama3.codec.config import CodecConfig
 from sglang_drama3.script.performer import Performer
 from sglang_drama3.script.settings import ScriptSettings
 from sglang_drama3.script.speech import Clip, Speech
-from sglang_drama3.takes import AudioChunk, TakeEnd
+from sglang_drama3.takes import AudioPacket, TakeEnd
 
 SAMPLES = 2048
 SILENT_CODES = 200  # c0 below this is room tone: many codes, and never digital zero
@@ -80,7 +80,7 @@ class ScriptedBackend:
                 await asyncio.sleep(0)
                 end = min(len(marks), start + self._sizes[min(step, len(self._sizes) - 1)])
                 self.frames += end - start
-                yield AudioChunk(codes[:, start:end], samples[start * SAMPLES : end * SAMPLES])
+                yield AudioPacket(codes[:, start:end], samples[start * SAMPLES : end * SAMPLES])
                 start, step = end, step + 1
             reason = "length" if len(marks) == take.max_frames else "stop"
             yield TakeEnd(reason, max(take.prompt.cache_points, default=0), 0.25)

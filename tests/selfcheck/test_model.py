@@ -33,18 +33,18 @@ def test_sound_operations_pass_and_all_are_checked(weights):
 
 
 @pytest.mark.parametrize("change", [lambda x: x.roll(1, -1), lambda x: x * torch.nan])
-@pytest.mark.parametrize("name", sorted(set(reference.__all__) - {"draw"}))
+@pytest.mark.parametrize("name", sorted(set(reference.__all__) - {"sample"}))
 def test_one_wrong_row(weights, name, change):
     with pytest.raises(KernelMismatchError, match=f"`{name}`"):
         check(weights, spoilt(name, in_first_row(change)))
 
 
-def test_a_wrong_draw(weights):
+def test_a_wrong_sample(weights):
     def spoil(_, logits, batch, *rest):
-        batch.drawn[0] += 1
+        batch.sampled[0] += 1
 
-    with pytest.raises(KernelMismatchError, match="`draw`"):
-        check(weights, spoilt("draw", spoil))
+    with pytest.raises(KernelMismatchError, match="`sample`"):
+        check(weights, spoilt("sample", spoil))
 
 
 @pytest.mark.parametrize("entry", [0, -1])  # one that no step writes, and one that some do
@@ -67,7 +67,7 @@ def test_a_wrong_write_behind_a_right_result(weights, name, pool, entry):
 
 def test_a_fault_that_only_prompts_meet(weights):
     def spoil(result, x, core, memory, batch):
-        return result * (1.2 if batch.has_prompts else 1)
+        return result * (1.2 if batch.has_prefills else 1)
 
     with pytest.raises(KernelMismatchError, match=r"`deltanet`.* 32 rows"):
         check(weights, spoilt("deltanet", spoil))

@@ -12,7 +12,7 @@ from sglang_drama3.codec.config import CodecConfig
 from sglang_drama3.codec.decoder import StreamDecoder
 from sglang_drama3.codec.encoder import Encoder
 from sglang_drama3.engine.core import Engine
-from sglang_drama3.engine.plan import EngineOptions, PromptPiece, StepPlan
+from sglang_drama3.engine.plan import EngineOptions, Prefill, StepPlan
 from sglang_drama3.model import layout
 from sglang_drama3.model.config import ModelConfig
 from sglang_drama3.synthetic import write_checkpoint
@@ -35,11 +35,11 @@ def take_lengths(folder, samplings, cap):
     rows = np.zeros((8, 11), np.int32)
     rows[:, 0] = np.arange(40, 48)
     pages = 1 + np.arange(len(slots) * 64, dtype=np.int32).reshape(-1, 64)
-    pieces = [
-        PromptPiece(int(slot), rows, 0, 8, pages[slot - 1, :8], sampling)
+    prefills = [
+        Prefill(int(slot), rows, 0, 8, pages[slot - 1, :8], sampling)
         for slot, sampling in zip(slots, samplings, strict=True)
     ]
-    plans = [StepPlan(pieces=tuple(pieces))]
+    plans = [StepPlan(prefills=tuple(prefills))]
     plans += [StepPlan(slots, np.full_like(slots, at), pages[:, at]) for at in range(8, 7 + cap)]
     ended = np.array(
         [engine.launch(plan).rows()[:, 0] == engine.config.eos_token for plan in plans]

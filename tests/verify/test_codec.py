@@ -8,7 +8,7 @@ def test_a_sound_codec_passes(odd_codec):
     assert [finding.passed for finding in findings] == [True] * 4
 
 
-def test_a_decoder_that_forgets_between_chunks_fails(odd_codec, monkeypatch):
+def test_a_decoder_that_forgets_between_packets_fails(odd_codec, monkeypatch):
     advance = StreamDecoder._advance
     monkeypatch.setattr(
         StreamDecoder, "_advance", lambda *args: advance(*args)._replace(source=ZERO_BANK)

@@ -63,15 +63,15 @@ def test_experts_that_only_meet_ties_are_reported_as_not_judged(verification):
     assert all(line.passed is None and "not judged" in line.text for line in lines)
 
 
-def test_an_engine_that_draws_other_codes_fails(verification, monkeypatch):
+def test_an_engine_that_samples_other_codes_fails(verification, monkeypatch):
     def shifted(*args):
-        rows = takes.draw_takes(*args)
+        rows = takes.sample_takes(*args)
         rows[..., 2:] = (rows[..., 2:] + 1) % 128
         return rows
 
-    monkeypatch.setattr(parts, "draw_takes", shifted)
+    monkeypatch.setattr(parts, "sample_takes", shifted)
     (failed,) = failures(verification(SOUND).logits())
-    assert "the engine drew" in failed
+    assert "the engine sampled" in failed
 
 
 @pytest.mark.slow

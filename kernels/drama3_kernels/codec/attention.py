@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drama3_kernels.codec.frames import MAX_CHUNK
+from drama3_kernels.codec.frames import MAX_PACKET
 from drama3_kernels.codec.history import INDEX, LENGTH, SLOT, START
 from drama3_kernels.launch import launch, release, wait
 
@@ -23,7 +23,7 @@ def codec_attention(
     HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, WINDOW: tl.constexpr, FIELDS: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_W: tl.constexpr,
 ):  # fmt: skip
-    """One program takes one head of a whole chunk, so it alone reads and writes that ring."""
+    """One program takes one head of a whole packet, so it alone reads and writes that ring."""
     HALF: tl.constexpr = HEAD_DIM // 2
     WIDTH: tl.constexpr = HEADS * HEAD_DIM
     head, frame = tl.program_id(0), tl.program_id(1)
@@ -77,7 +77,7 @@ def attend(qkv: Tensor, rotation: Tensor, table: Tensor, cache: Tensor) -> Tenso
     launch(
         codec_attention, (heads, len(table)), qkv, rotation, table, cache, out,
         HEADS=heads, HEAD_DIM=head_dim, WINDOW=window, FIELDS=table.shape[1],
-        BLOCK_T=MAX_CHUNK, BLOCK_D=_dot_size(head_dim), BLOCK_W=_dot_size(window), num_warps=4,
+        BLOCK_T=MAX_PACKET, BLOCK_D=_dot_size(head_dim), BLOCK_W=_dot_size(window), num_warps=4,
     )  # fmt: skip
     return out
 

@@ -17,7 +17,7 @@ from drama3_kernels.launch import launch, wait
 
 PCM_SCALE = tl.constexpr(layers.PCM_SCALE)
 _RUN_TIME = ["savers", "height", "steps", "dilation"]
-_DIRECT_FRAMES = 4  # a tile of more frames seldom lies within one chunk
+_DIRECT_FRAMES = 4  # a tile of more frames seldom lies within one packet
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """The frame table: int32 [frames, CODES + codebooks], one row for each frame of a call.
 
-The frames of a chunk are adjacent, and a call holds at most one chunk of a stream. Padding rows
+The frames of a packet are adjacent, and a call holds at most one packet of a stream. Padding rows
 come last and are all zero; they write no state, and their outputs mean nothing.
 
 A convolution's history is [banks, reach, channels]. A stream owns two banks and alternates, so
@@ -12,21 +12,21 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-INDEX = 0  # of the frame in its chunk
-LENGTH = 1  # frames in the chunk
-START = 2  # frames of the stream before the chunk
+INDEX = 0  # of the frame in its packet
+LENGTH = 1  # frames in the packet
+START = 2  # frames of the stream before the packet
 SLOT = 3  # the stream's place in the attention cache
-SOURCE = 4  # the bank with the steps before the chunk
-TARGET = 5  # the bank that receives the chunk's last steps
+SOURCE = 4  # the bank with the steps before the packet
+TARGET = 5  # the bank that receives the packet's last steps
 CODES = 6
 
-MAX_CHUNK = 64  # frames: attention takes a chunk as one tile
+MAX_PACKET = 64  # frames: attention takes a packet as one tile
 ZERO_BANK = 0
 
-_INDICES = np.arange(MAX_CHUNK, dtype=np.int32)
+_INDICES = np.arange(MAX_PACKET, dtype=np.int32)
 
 
-class Chunk(NamedTuple):
+class Packet(NamedTuple):
     codes: NDArray[np.int32]  # [codebooks, frames]
     start: int
     slot: int
@@ -44,9 +44,9 @@ def next_bank(slot: int, bank: int) -> int:
     return first + (bank == first)
 
 
-def fill_table(table: NDArray[np.int32], chunks: list[Chunk]) -> None:
+def fill_table(table: NDArray[np.int32], packets: list[Packet]) -> None:
     first = 0
-    for codes, *fields in chunks:
+    for codes, *fields in packets:
         length = codes.shape[1]
         rows = table[first : first + length]
         rows[:, INDEX] = _INDICES[:length]

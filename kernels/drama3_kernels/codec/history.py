@@ -18,7 +18,7 @@ CODES = tl.constexpr(frames.CODES)
 @triton.jit
 def locate(x, history, fields, rows, offsets, steps, reach, CHANNELS: tl.constexpr):
     """For rows at `offsets` in the frames whose table rows are `fields`: each one's step in its
-    chunk, its address, and the address that it would have if the history went on.
+    packet, its address, and the address that it would have if the history went on.
 
     The row `back` steps earlier lies before the first address if `back <= step`, and before the
     second if not.
@@ -32,7 +32,7 @@ def locate(x, history, fields, rows, offsets, steps, reach, CHANNELS: tl.constex
 def save_history(
     x, history, table, frame, steps, reach, CHANNELS: tl.constexpr, FIELDS: tl.constexpr
 ):
-    """If `frame` ends a chunk, stores the stream's last `reach` steps in its other bank."""
+    """If `frame` ends a packet, stores the stream's last `reach` steps in its other bank."""
     BLOCK: tl.constexpr = 4096
     fields = table + frame * FIELDS
     length = tl.load(fields + LENGTH)
@@ -40,7 +40,7 @@ def save_history(
     old = history + tl.load(fields + SOURCE) * size + length * steps * CHANNELS
     new = history + tl.load(fields + TARGET) * size
     if tl.load(fields + INDEX) == length - 1:
-        kept = (reach - length * steps) * CHANNELS  # a short chunk keeps some of the old steps
+        kept = (reach - length * steps) * CHANNELS  # a short packet keeps some of the old steps
         tail = x + ((frame + 1) * steps - reach) * CHANNELS
         wait()
         for first in range(0, size, BLOCK):

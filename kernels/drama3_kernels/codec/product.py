@@ -36,7 +36,7 @@ def product(
 ):  # fmt: skip
     """A tile of W x, and the MORE_N columns after it: Triton's tiles are powers of two.
 
-    A tile whose inputs all lie in one chunk reads them through the descriptor `x_tiles`, if there
+    A tile whose inputs all lie in one packet reads them through the descriptor `x_tiles`, if there
     is one. Any other gathers each row from the signal or from its stream's history.
     """
     PARTS: tl.constexpr = (CHANNELS + BLOCK_K - 1) // BLOCK_K
@@ -62,8 +62,8 @@ def product(
         else:
             head = table + first_row // steps * FIELDS
             first_step = tl.load(head + INDEX) * steps + first_row % steps
-            chunk_steps = tl.load(head + LENGTH) * steps
-            direct = (first_step >= reach) & (first_step + BLOCK_M <= chunk_steps)
+            packet_steps = tl.load(head + LENGTH) * steps
+            direct = (first_step >= reach) & (first_step + BLOCK_M <= packet_steps)
     wait()
     if direct:
         if x_tiles is not None:

@@ -39,7 +39,7 @@ def attend(qkv: Tensor, rotation: Tensor, table: Tensor, cache: Tensor) -> Tenso
     turned = torch.cat((low * cos - high * sin, high * cos + low * sin), 3)
     queries, fresh = turned[0], torch.stack((turned[1], parts[2]))
     out = qkv.new_zeros(len(qkv), heads, head_dim)
-    for rows, fields in _chunks(table, 1):
+    for rows, fields in _packets(table, 1):
         ring, start, length = (
             cache[fields[frames.SLOT]],
             fields[frames.START],
@@ -112,16 +112,16 @@ def residual_unit(wide: Conv, pointwise: Conv, x: Signal, table: Tensor, history
     return conv(pointwise, inner, table, residual=x.plain)
 
 
-def _chunks(table: Tensor, steps: int) -> Iterator[tuple[slice, list[int]]]:
-    """Each chunk's rows in a signal of `steps` a frame, and its first row of the table."""
+def _packets(table: Tensor, steps: int) -> Iterator[tuple[slice, list[int]]]:
+    """Each packet's rows in a signal of `steps` a frame, and its first row of the table."""
     for frame, fields in enumerate(table.tolist()):
         if fields[frames.LENGTH] and not fields[frames.INDEX]:
             yield slice(frame * steps, (frame + fields[frames.LENGTH]) * steps), fields
 
 
 def _with_history(x: Tensor, table: Tensor, history: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Each chunk's rows, and its steps behind the earlier ones. Stores the new history."""
-    for rows, fields in _chunks(table, len(x) // len(table)):
+    """Each packet's rows, and its steps behind the earlier ones. Stores the new history."""
+    for rows, fields in _packets(table, len(x) // len(table)):
         extended = torch.cat((history[fields[frames.SOURCE]], x[rows]))
         history[fields[frames.TARGET]] = extended[-history.shape[1] :]
         yield rows, extended.float()

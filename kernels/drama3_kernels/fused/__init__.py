@@ -8,17 +8,17 @@ from drama3_kernels.fused.deltanet import deltanet
 from drama3_kernels.fused.dense import accumulate, logits, project, tower_step
 from drama3_kernels.fused.embedding import embed, tower_input
 from drama3_kernels.fused.fp8_moe.layer import moe
-from drama3_kernels.fused.sampling import draw
+from drama3_kernels.fused.sampling import sample
 
 __all__ = [
     "accumulate",
     "attention",
     "deltanet",
-    "draw",
     "embed",
     "logits",
     "moe",
     "project",
+    "sample",
     "tower_input",
     "tower_step",
 ]

@@ -1,12 +1,12 @@
-"""Gated attention over the paged cache: two launches for decode rows, two for prompt rows."""
+"""Gated attention over the paged cache: two launches for decode rows, two for prefill rows."""
 
 import torch
 from torch import Tensor
 
-from drama3_kernels.batch import CHUNK_ROWS, Batch
+from drama3_kernels.batch import SEGMENT_ROWS, Batch
 from drama3_kernels.fused import tiles
 from drama3_kernels.fused.attention_decode import attend_past, merge_and_store
-from drama3_kernels.fused.attention_prefill import attend_prompt, prepare_prompt
+from drama3_kernels.fused.attention_prefill import attend_prefill, prepare_prefill
 from drama3_kernels.launch import block, launch, require_power_of_two
 from drama3_kernels.operands import AttentionWeights
 
@@ -17,34 +17,34 @@ _PROMPT_DOT_ROWS, _PROMPT_KEYS = 64, 64
 def attention(qkv: Tensor, weights: AttentionWeights, cache: Tensor, batch: Batch) -> Tensor:
     heads, kv_heads, dim = weights.heads, weights.kv_heads, weights.head_dim
     require_power_of_two(head_dim=dim)
-    rows, draws, group = len(qkv), len(batch.decode_slots), block(heads // kv_heads)
+    rows, outputs, group = len(qkv), len(batch.decode_slots), block(heads // kv_heads)
     out = qkv.new_empty(rows, heads * dim)
     table = batch.slot_table, batch.slot_table.stride(0)
     rotation = weights.q_norm.gain, weights.k_norm.gain, weights.q_norm.eps, weights.rope
     sizes = heads, kv_heads, dim, weights.rope.shape[2]
 
-    tile = tiles.pick("attention", heads, dim, draws)
-    sums = qkv.new_empty(draws, heads, tile.splits, dim, dtype=torch.float32)
-    log_masses = sums.new_empty(draws, heads, tile.splits)
+    tile = tiles.pick("attention", heads, dim, outputs)
+    sums = qkv.new_empty(outputs, heads, tile.splits, dim, dtype=torch.float32)
+    log_masses = sums.new_empty(outputs, heads, tile.splits)
     decoding = qkv, cache, sums, log_masses, batch.decode_slots, batch.positions
     launch(
-        attend_past, (kv_heads, tile.splits, draws), *decoding, *table, *rotation, *sizes,
+        attend_past, (kv_heads, tile.splits, outputs), *decoding, *table, *rotation, *sizes,
         max(group, _MIN_DOT_ROWS), tile.rows, tile.splits, **tile.options,
     )  # fmt: skip
     launch(
-        merge_and_store, (heads, draws), out, *decoding, batch.pages, *rotation, *sizes,
+        merge_and_store, (heads, outputs), out, *decoding, batch.pages, *rotation, *sizes,
         tile.rows, tile.splits, num_warps=2,
     )  # fmt: skip
 
-    if batch.has_prompts:
+    if batch.has_prefills:
         queries, tile_rows = torch.empty_like(out), max(1, _PROMPT_DOT_ROWS // group)
         launch(
-            prepare_prompt, (kv_heads, rows), qkv, cache, queries, batch.slots, batch.decode_slots,
-            batch.positions, batch.pages, draws, *rotation, *sizes, group, num_warps=2,
+            prepare_prefill, (kv_heads, rows), qkv, cache, queries, batch.slots, batch.decode_slots,
+            batch.positions, batch.pages, outputs, *rotation, *sizes, group, num_warps=2,
         )  # fmt: skip
         launch(
-            attend_prompt, (kv_heads, CHUNK_ROWS // tile_rows, len(batch.chunks)), out, qkv, cache,
-            queries, batch.chunks, batch.slots, batch.positions, *table, *sizes[:3], group,
+            attend_prefill, (kv_heads, SEGMENT_ROWS // tile_rows, len(batch.segments)), out, qkv,
+            cache, queries, batch.segments, batch.slots, batch.positions, *table, *sizes[:3], group,
             tile_rows, _PROMPT_KEYS, num_warps=4, num_stages=3,
         )  # fmt: skip
     return out

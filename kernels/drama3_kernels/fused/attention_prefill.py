@@ -8,16 +8,16 @@ from drama3_kernels.fused.columns import SLOT_PAGES
 from drama3_kernels.launch import hand_over, release, wait
 
 
-@triton.jit(do_not_specialize=["draws"])
-def prepare_prompt(
-    qkv, cache, queries, slots, decode_slots, positions, pages, draws, q_gain, k_gain, eps, rope,
+@triton.jit(do_not_specialize=["outputs"])
+def prepare_prefill(
+    qkv, cache, queries, slots, decode_slots, positions, pages, outputs, q_gain, k_gain, eps, rope,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
     """One program for each KV head and row."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head, row, channel = tl.program_id(0), tl.program_id(1), tl.arange(0, DIM)[None, :]
-    is_prompt = tl.load(slots + row) > tl.load(decode_slots + row, row < draws, 0)
+    is_prompt = tl.load(slots + row) > tl.load(decode_slots + row, row < outputs, 0)
     position, page = tl.load(positions + row), tl.load(pages + row).to(tl.int64)
     q_own, q_other = rotation(q_gain, rope, position, channel, HALF)
     k_own, k_other = rotation(k_gain, rope, position, channel, HALF)
@@ -39,19 +39,19 @@ def prepare_prompt(
 
 
 @triton.jit
-def attend_prompt(
-    out, qkv, cache, queries, chunks, slots, positions, slot_table, slot_stride,
+def attend_prefill(
+    out, qkv, cache, queries, segments, slots, positions, slot_table, slot_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """One program for each KV head and ROWS rows of a chunk, with all the heads of its group."""
+    """One program for each KV head and ROWS rows of a segment, with all the heads of its group."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    kv_head, skipped, chunk = (
+    kv_head, skipped, segment = (
         tl.program_id(0),
         tl.program_id(1) * ROWS,
-        chunks + 4 * tl.program_id(2),
+        segments + 4 * tl.program_id(2),
     )
-    first, count = tl.load(chunk) + skipped, tl.minimum(tl.load(chunk + 1) - skipped, ROWS)
+    first, count = tl.load(segment) + skipped, tl.minimum(tl.load(segment + 1) - skipped, ROWS)
     if count > 0:
         pages = slot_table + tl.load(slots + first) * slot_stride + SLOT_PAGES
         start = tl.load(positions + first)

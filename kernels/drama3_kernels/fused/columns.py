@@ -4,7 +4,7 @@ import triton.language as tl
 
 from drama3_kernels import batch
 
-CHUNK_ROWS = tl.constexpr(batch.CHUNK_ROWS)
+SEGMENT_ROWS = tl.constexpr(batch.SEGMENT_ROWS)
 WINDOW = tl.constexpr(batch.WINDOW)
 SLOT_SEED = tl.constexpr(batch.SLOT_SEED)
 SLOT_TEMPERATURE = tl.constexpr(batch.SLOT_TEMPERATURE)

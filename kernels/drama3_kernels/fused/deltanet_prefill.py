@@ -1,14 +1,14 @@
-"""DeltaNet for prompt rows, in the chunked form of the gated delta rule.
+"""DeltaNet for prefill rows, in the chunked form of the gated delta rule.
 
-Let G be the running sum of log decays in a chunk, S the state before it, and
+Let G be the running sum of log decays in a segment, S the state before it, and
 `L[i, j] = β_i exp(G_i - G_j) k_i·k_j` for j < i. The rows' changes to the state are then
-`(I + L)⁻¹ β (v - exp(G) k Sᵀ)`. Only `scan_chunks` needs S, so only it runs chunk after chunk.
+`(I + L)⁻¹ β (v - exp(G) k Sᵀ)`. Only `scan_segments` needs S, so only it runs in sequence.
 """
 
 import triton
 import triton.language as tl
 
-from drama3_kernels.fused.columns import CHUNK_ROWS
+from drama3_kernels.fused.columns import SEGMENT_ROWS
 from drama3_kernels.fused.deltanet_parts import DEFERRED, KEPT, L2_EPS, log_decay, part_start
 from drama3_kernels.fused.primitives import dot, silu
 from drama3_kernels.launch import release, wait
@@ -16,7 +16,7 @@ from drama3_kernels.launch import release, wait
 
 @triton.jit
 def _load_inputs(u, past, offset, wanted, source, ROW: tl.constexpr, DIM: tl.constexpr):
-    """Rows `offset` of a piece that starts at `u`. Negative ones come from the history."""
+    """Rows `offset` of a prefill that starts at `u`. Negative ones come from the history."""
     starts = tl.where(offset >= 0, u + offset * ROW, past + (KEPT + offset) * 3 * DIM)
     if ROW % 8 == 0 and DIM % 8 == 0:  # Triton 3.8 loses a pointer's alignment in `where`
         starts = tl.multiple_of(starts, 16)
@@ -25,29 +25,33 @@ def _load_inputs(u, past, offset, wanted, source, ROW: tl.constexpr, DIM: tl.con
 
 
 @triton.jit
-def convolve_chunks(
-    mixed, u, history, chunks, pieces, conv,
+def convolve_segments(
+    mixed, u, history, segments, prefills, conv,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """One program for each head of q, k or v, and ROWS rows of a chunk. q and k get length 1."""
+    """One program for each head of q, k or v, and ROWS rows of a segment. q and k get length 1."""
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
     ROW: tl.constexpr = CHANNELS + HEADS * DIM + 2 * HEADS
-    index, skipped, chunk = tl.program_id(0), tl.program_id(1) * ROWS, chunks + 4 * tl.program_id(2)
-    count = tl.load(chunk + 1)
+    index, skipped, segment = (
+        tl.program_id(0),
+        tl.program_id(1) * ROWS,
+        segments + 4 * tl.program_id(2),
+    )
+    count = tl.load(segment + 1)
     if skipped < count:
-        piece, step = pieces + 4 * tl.load(chunk + 2), skipped + tl.arange(0, ROWS)
-        piece_start, source = tl.load(piece + 2), tl.load(piece + 3)
-        row, real = tl.load(chunk) + step, step < count
+        prefill, step = prefills + 4 * tl.load(segment + 2), skipped + tl.arange(0, ROWS)
+        prefill_start, source = tl.load(prefill + 2), tl.load(prefill + 3)
+        row, real = tl.load(segment) + step, step < count
         part = tl.minimum(index // KEY_HEADS, 2)
         head = tl.where(part < 2, index % KEY_HEADS * (HEADS // KEY_HEADS), index - 2 * KEY_HEADS)
         past = history + ((source.to(tl.int64) * HEADS + head) * KEPT * 3 + part) * DIM
-        inputs, channel = u + piece_start * ROW + index * DIM, index * DIM + tl.arange(0, DIM)
+        inputs, channel = u + prefill_start * ROW + index * DIM, index * DIM + tl.arange(0, DIM)
         wait()
         release()
         total = tl.zeros((ROWS, DIM), tl.float32)
         for tap in tl.static_range(KEPT + 1):
             taps = tl.load(conv + tap * CHANNELS + channel)[None, :]
-            x = _load_inputs(inputs, past, row - piece_start + tap - KEPT, real, source, ROW, DIM)
+            x = _load_inputs(inputs, past, row - prefill_start + tap - KEPT, real, source, ROW, DIM)
             total += x.to(tl.float32) * taps
         total = silu(total)
         total *= tl.where(part < 2, tl.rsqrt(tl.sum(total * total, 1) + L2_EPS), 1.0)[:, None]
@@ -59,7 +63,7 @@ def convolve_chunks(
 @triton.jit
 def _inverse(lower, dtype: tl.constexpr):
     """`(I + lower)⁻¹`, by doubling its diagonal blocks; stable where a power series is not."""
-    i, j = tl.arange(0, CHUNK_ROWS)[:, None], tl.arange(0, CHUNK_ROWS)[None, :]
+    i, j = tl.arange(0, SEGMENT_ROWS)[:, None], tl.arange(0, SEGMENT_ROWS)[None, :]
     inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower, 0.0))
     for level in tl.static_range(1, 6):
         corner, known = tl.where((i ^ j) >> level == 1, lower, 0.0).to(dtype), inverse.to(dtype)
@@ -68,25 +72,25 @@ def _inverse(lower, dtype: tl.constexpr):
 
 
 @triton.jit
-def solve_chunks(
-    squares, decays, mixed, u, chunks, decay_rate, dt_bias,
+def solve_segments(
+    squares, decays, mixed, u, segments, decay_rate, dt_bias,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
-    """One program a head and chunk. `squares` gets `(I + L)⁻¹ β`, then each q's decayed scores.
+    """One program a head and segment. `squares` gets `(I + L)⁻¹ β`, then each q's decayed scores.
 
-    `decays` gets the decay from the chunk's start to each row, then from each row to its end.
+    `decays` gets the decay from the segment's start to each row, then from each row to its end.
     """
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
     GATES: tl.constexpr = CHANNELS + HEADS * DIM
     dtype: tl.constexpr = squares.dtype.element_ty
     # The inverse's entries are at most about 1, so float16 holds them, and more finely.
     fine: tl.constexpr = tl.float16 if dtype == tl.bfloat16 else dtype
-    head, chunk = tl.program_id(0), chunks + 4 * tl.program_id(1)
-    count = tl.load(chunk + 1)
+    head, segment = tl.program_id(0), segments + 4 * tl.program_id(1)
+    count = tl.load(segment + 1)
     if count > 0:
-        step, item = tl.arange(0, CHUNK_ROWS), tl.program_id(1) * HEADS + head
-        row, real = tl.load(chunk) + step, step < count
-        # `u` is older than `convolve_chunks`, which releases only after its own wait.
+        step, item = tl.arange(0, SEGMENT_ROWS), tl.program_id(1) * HEADS + head
+        row, real = tl.load(segment) + step, step < count
+        # `u` is older than `convolve_segments`, which releases only after its own wait.
         gates = u + row * (GATES + 2 * HEADS) + GATES + head
         a, b = tl.load(gates, real, 0.0), tl.load(gates + HEADS, real, 0.0)
         logs = tl.where(
@@ -100,10 +104,10 @@ def solve_chunks(
         release()
         q = tl.load(rows + part_start(0, head, KEY_HEADS, HEADS, DIM), real[:, None], 0.0)
         k = tl.load(rows + part_start(1, head, KEY_HEADS, HEADS, DIM), real[:, None], 0.0)
-        tl.store(decays + item * 2 * CHUNK_ROWS + step, tl.exp(running))
-        tl.store(decays + (item * 2 + 1) * CHUNK_ROWS + step, tl.exp(tl.sum(logs) - running))
-        square = squares + (item * 2 * CHUNK_ROWS + i) * CHUNK_ROWS + j
-        tl.store(square + CHUNK_ROWS * CHUNK_ROWS, dot(q, tl.trans(k)) * between)
+        tl.store(decays + item * 2 * SEGMENT_ROWS + step, tl.exp(running))
+        tl.store(decays + (item * 2 + 1) * SEGMENT_ROWS + step, tl.exp(tl.sum(logs) - running))
+        square = squares + (item * 2 * SEGMENT_ROWS + i) * SEGMENT_ROWS + j
+        tl.store(square + SEGMENT_ROWS * SEGMENT_ROWS, dot(q, tl.trans(k)) * between)
         lower = tl.where(i > j, dot(k, tl.trans(k)) * between * beta[:, None], 0.0)
         tl.store(square, _inverse(lower, fine) * beta[None, :])
     else:
@@ -115,7 +119,7 @@ def _store_state(
     state, memory, history, u, rows, source, target, head,
     LAST: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
-    """Stores the state after `rows` rows of the piece that starts at `u`."""
+    """Stores the state after `rows` rows of the prefill that starts at `u`."""
     ROW: tl.constexpr = (2 * KEY_HEADS + 2 * HEADS) * DIM + 2 * HEADS
     lane, target = tl.arange(0, DIM), target.to(tl.int64) * HEADS + head
     tl.store(memory + (target * DIM + lane[:, None]) * DIM + lane[None, :], state)
@@ -125,53 +129,55 @@ def _store_state(
     start = u + part_start(part, head, KEY_HEADS, HEADS, DIM)
     kept = _load_inputs(start, past, rows - KEPT + tap, wanted, source, ROW, DIM)
     if LAST:
-        tl.debug_barrier()  # a short piece shifts the history that it overwrites
+        tl.debug_barrier()  # a short prefill shifts the history that it overwrites
     at = ((target * KEPT + tap) * 3 + part) * DIM
     tl.store(history + at[:, None] + lane[None, :], kept, wanted[:, None])
 
 
 @triton.jit
-def scan_chunks(
-    out, squares, decays, mixed, u, memory, history, updates, weights, chunks, pieces, slots,
+def scan_segments(
+    out, squares, decays, mixed, u, memory, history, updates, weights, segments, prefills, slots,
     gain, eps, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
-    """One program a head and piece. It works on transposes, which keeps S in registers."""
+    """One program a head and prefill. It works on transposes, which keeps S in registers."""
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
     ROW: tl.constexpr = CHANNELS + HEADS * DIM + 2 * HEADS
     dtype: tl.constexpr = squares.dtype.element_ty
-    head, piece = tl.program_id(0), pieces + 4 * tl.program_id(1)
-    chunk = tl.load(piece)
-    end = chunk + tl.load(piece + 1)
-    if chunk < end:
-        piece_start, source = tl.load(piece + 2), tl.load(piece + 3)
-        lane, step = tl.arange(0, DIM), tl.arange(0, CHUNK_ROWS)
+    head, prefill = tl.program_id(0), prefills + 4 * tl.program_id(1)
+    segment = tl.load(prefill)
+    end = segment + tl.load(prefill + 1)
+    if segment < end:
+        prefill_start, source = tl.load(prefill + 2), tl.load(prefill + 3)
+        lane, step = tl.arange(0, DIM), tl.arange(0, SEGMENT_ROWS)
         cells = ((source.to(tl.int64) * HEADS + head) * DIM + lane[:, None]) * DIM + lane[None, :]
         state = tl.load(memory + cells, source >= 0, 0.0).to(tl.float32)
-        gains, slot = tl.load(gain + lane), tl.load(slots + piece_start)
-        inputs, first = u + piece_start * ROW, piece_start
+        gains, slot = tl.load(gain + lane), tl.load(slots + prefill_start)
+        inputs, first = u + prefill_start * ROW, prefill_start
         wait()
-        while chunk < end:
-            # A run of chunks up to a snapshot or the end: all but its last are full.
-            last = chunk
-            while (tl.load(chunks + 4 * last + 3) < 0) & (last + 1 < end):
+        while segment < end:
+            # A run of segments up to a snapshot or the end: all but its last are full.
+            last = segment
+            while (tl.load(segments + 4 * last + 3) < 0) & (last + 1 < end):
                 last += 1
-            stop = tl.load(chunks + 4 * last) + tl.load(chunks + 4 * last + 1)
-            for index in range(last + 1 - chunk):
+            stop = tl.load(segments + 4 * last) + tl.load(segments + 4 * last + 1)
+            for index in range(last + 1 - segment):
                 item, row = (
-                    (chunk + index) * HEADS + head,
-                    first + index * CHUNK_ROWS + step[:, None],
+                    (segment + index) * HEADS + head,
+                    first + index * SEGMENT_ROWS + step[:, None],
                 )
                 rows, real = mixed + row * CHANNELS + lane[None, :], row < stop
                 q = tl.load(rows + part_start(0, head, KEY_HEADS, HEADS, DIM), real, 0.0)
                 k = tl.load(rows + part_start(1, head, KEY_HEADS, HEADS, DIM), real, 0.0)
                 v = tl.load(rows + part_start(2, head, KEY_HEADS, HEADS, DIM), real, 0.0)
                 square = (
-                    squares + (item * 2 * CHUNK_ROWS + step[:, None]) * CHUNK_ROWS + step[None, :]
+                    squares
+                    + (item * 2 * SEGMENT_ROWS + step[:, None]) * SEGMENT_ROWS
+                    + step[None, :]
                 )
-                solve, seen = tl.load(square), tl.load(square + CHUNK_ROWS * CHUNK_ROWS)
-                decay = decays + item * 2 * CHUNK_ROWS
-                since, until = tl.load(decay + step), tl.load(decay + CHUNK_ROWS + step)
-                whole, before = tl.load(decay + CHUNK_ROWS - 1), state.to(dtype)
+                solve, seen = tl.load(square), tl.load(square + SEGMENT_ROWS * SEGMENT_ROWS)
+                decay = decays + item * 2 * SEGMENT_ROWS
+                since, until = tl.load(decay + step), tl.load(decay + SEGMENT_ROWS + step)
+                whole, before = tl.load(decay + SEGMENT_ROWS - 1), state.to(dtype)
                 error = tl.trans(v).to(tl.float32) - dot(before, tl.trans(k)) * since[None, :]
                 y = dot(before, tl.trans(q)) * since[None, :]
                 change = dot(error.to(dtype), tl.trans(solve))
@@ -182,15 +188,15 @@ def scan_chunks(
                 y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / DIM + eps) * gains[None, :]
                 at = (row * HEADS + head) * DIM + lane[None, :]
                 tl.store(out + at, y * silu(z.to(tl.float32)), real)
-            chunk, first, snapshot = last + 1, stop, tl.load(chunks + 4 * last + 3)
+            segment, first, snapshot = last + 1, stop, tl.load(segments + 4 * last + 3)
             if snapshot >= 0:
                 _store_state(
-                    state, memory, history, inputs, first - piece_start, source, snapshot, head,
+                    state, memory, history, inputs, first - prefill_start, source, snapshot, head,
                     False, KEY_HEADS, HEADS, DIM,
                 )  # fmt: skip
         release()
         _store_state(
-            state, memory, history, inputs, first - piece_start, source, slot, head,
+            state, memory, history, inputs, first - prefill_start, source, slot, head,
             True, KEY_HEADS, HEADS, DIM,
         )  # fmt: skip
         # Decoding starts with nothing deferred.

@@ -32,7 +32,7 @@ def accumulate(residual: Tensor | None, x: Tensor, weight: Tensor) -> Stream:
 def logits(stream: Stream, norm: Norm, weight: Tensor, batch: Batch) -> Tensor:
     if (row := lone_row(stream)) is not None:
         return matvec(row, weight, torch.float32, (norm,))[None]
-    return matmul(norm_some(stream, norm, weight.dtype, batch.draw_rows), weight, "split")
+    return matmul(norm_some(stream, norm, weight.dtype, batch.logit_rows), weight, "split")
 
 
 def tower_step(

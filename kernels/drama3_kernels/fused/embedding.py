@@ -25,16 +25,16 @@ def _sum_codes(
     return total
 
 
-@triton.jit(do_not_specialize=["draws"])
+@triton.jit(do_not_specialize=["outputs"])
 def _embed(
     out, token_table, code_table, rows, decode_slots, positions, pages, slot_table, slot_stride,
-    draws, START: tl.constexpr, CODES: tl.constexpr, BOOKS: tl.constexpr, HEARD: tl.constexpr,
+    outputs, START: tl.constexpr, CODES: tl.constexpr, BOOKS: tl.constexpr, HEARD: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     index, column = tl.program_id(0), tl.arange(0, BLOCK)
     inside = column < WIDTH
     hand_over(False)
-    slot = tl.load(decode_slots + index, index < draws, 0)
+    slot = tl.load(decode_slots + index, index < outputs, 0)
     row = rows + index * (1 + BOOKS)
     if slot > 0:
         header, entry = slot_table + slot * slot_stride, tl.arange(0, SLOT_PAGES - SLOT_ROW)
@@ -48,10 +48,10 @@ def _embed(
     tl.store(out + index * WIDTH + column, x * tl.where(audio, HEARD**-0.5, 1.0), inside)
 
 
-@triton.jit(do_not_specialize=["draws"])
+@triton.jit(do_not_specialize=["outputs"])
 def _tower_input(
     out, final_gain, hidden_gain, label_gain, final_eps, hidden_eps, label_eps, label_table,
-    code_table, rows, labels, decode_slots, slot_table, slot_stride, draws, START: tl.constexpr,
+    code_table, rows, labels, decode_slots, slot_table, slot_stride, outputs, START: tl.constexpr,
     CODES: tl.constexpr, BOOKS: tl.constexpr, HEARD: tl.constexpr, EARLY: tl.constexpr,
     residual, pending, part_size, PARTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -61,7 +61,7 @@ def _tower_input(
     hidden_gains = tl.load(hidden_gain + column, inside, 0.0)
     label_gains = tl.load(label_gain + column, inside, 0.0)
     hand_over(EARLY)
-    row, slot = rows + index * (1 + BOOKS), tl.load(decode_slots + index, index < draws, 0)
+    row, slot = rows + index * (1 + BOOKS), tl.load(decode_slots + index, index < outputs, 0)
     token = tl.load(row)
     audio = (token >= START) & (token < START + CODES)
     if slot > 0:

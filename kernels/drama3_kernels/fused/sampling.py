@@ -1,4 +1,4 @@
-"""Top-k and top-p draws without a sort, one program a drawing row."""
+"""Top-k and top-p sampling without a sort, one program a sampling row."""
 
 import triton
 import triton.language as tl
@@ -22,10 +22,10 @@ from drama3_kernels.reference import sampling as rules
 
 MIN_TEMPERATURE = tl.constexpr(rules.MIN_TEMPERATURE)
 CODE_TOP_K = tl.constexpr(rules.CODE_TOP_K)
-REDRAW = tl.constexpr(rules.REDRAW)
-REDRAW_TEMPERATURE = tl.constexpr(rules.REDRAW_TEMPERATURE)
-REDRAW_TOP_K = tl.constexpr(rules.REDRAW_TOP_K)
-REDRAW_TOP_P = tl.constexpr(rules.REDRAW_TOP_P)
+RESAMPLE = tl.constexpr(rules.RESAMPLE)
+RESAMPLE_TEMPERATURE = tl.constexpr(rules.RESAMPLE_TEMPERATURE)
+RESAMPLE_TOP_K = tl.constexpr(rules.RESAMPLE_TOP_K)
+RESAMPLE_TOP_P = tl.constexpr(rules.RESAMPLE_TOP_P)
 GOLDEN_RATIO = tl.constexpr(rules.GOLDEN_RATIO)
 MIX_A = tl.constexpr(rules.MIX_A)
 MIX_B = tl.constexpr(rules.MIX_B)
@@ -86,14 +86,14 @@ def _pick(shifted, noise, column, temperature, top_k, top_p, KEEP_EDGE: tl.const
 
 
 @triton.jit(do_not_specialize=["codebook"])
-def _draw(
-    logits, part_size, row_size, draw_rows, slots, positions, labels, drawn, slot_table,
+def _sample(
+    logits, part_size, row_size, logit_rows, slots, positions, labels, sampled, slot_table,
     slot_stride, codebook, TOKEN: tl.constexpr, EOS: tl.constexpr, START: tl.constexpr,
     CODES: tl.constexpr, BOOKS: tl.constexpr, PARTS: tl.constexpr, COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     index, column = tl.program_id(0), tl.arange(0, BLOCK)
-    row = tl.load(draw_rows + index)
+    row = tl.load(logit_rows + index)
     header = slot_table + tl.load(slots + row, row >= 0, 0) * slot_stride
     position = tl.load(positions + row, row >= 0, 0)
     temperature = tl.load(header + SLOT_TEMPERATURE).to(tl.float32, bitcast=True)
@@ -113,13 +113,19 @@ def _draw(
             watchful = tl.load(header + SLOT_REPETITION_AWARE) != 0
             code = _pick(shifted, noise, column, temperature, top_k, top_p, True) - 1
             if watchful & (code >= 0) & (tl.max((window == START + code).to(tl.int32)) > 0):
-                again = _gumbel(header, position, REDRAW, column)
+                again = _gumbel(header, position, RESAMPLE, column)
                 code = -1 + _pick(
-                    shifted, again, column, REDRAW_TEMPERATURE, REDRAW_TOP_K, REDRAW_TOP_P, True
+                    shifted,
+                    again,
+                    column,
+                    RESAMPLE_TEMPERATURE,
+                    RESAMPLE_TOP_K,
+                    RESAMPLE_TOP_P,
+                    True,
                 )
             ended = code < 0
             token = tl.where(ended, EOS, START + code)
-            tl.store(drawn + index * (1 + BOOKS), token)
+            tl.store(sampled + index * (1 + BOOKS), token)
             tl.store(header + SLOT_ROW, token)
             tl.store(header + SLOT_WINDOW + (position + 1) % WINDOW, token)
         else:
@@ -127,16 +133,16 @@ def _draw(
             code = _pick(shifted, noise, column, temperature, capped, top_p, False)
         tl.store(labels + row * BOOKS + codebook, tl.where(ended, CODES, code))
         code = tl.where(ended, 0, code)
-        tl.store(drawn + index * (1 + BOOKS) + 1 + codebook, code)
+        tl.store(sampled + index * (1 + BOOKS) + 1 + codebook, code)
         tl.store(header + SLOT_ROW + 1 + codebook, code)
 
 
-def draw(logits: Tensor, batch: Batch, codebook: int, vocabulary: Vocabulary) -> None:
-    parts, draws, width = logits.shape
+def sample(logits: Tensor, batch: Batch, codebook: int, vocabulary: Vocabulary) -> None:
+    parts, outputs, width = logits.shape
     columns = 1 + vocabulary.codes if codebook == 0 else width
     launch(
-        _draw, (draws,), logits, draws * width, width, batch.draw_rows, batch.slots,
-        batch.positions, batch.labels, batch.drawn, batch.slot_table, batch.slot_table.stride(0),
+        _sample, (outputs,), logits, outputs * width, width, batch.logit_rows, batch.slots,
+        batch.positions, batch.labels, batch.sampled, batch.slot_table, batch.slot_table.stride(0),
         codebook, codebook == 0, vocabulary.eos, vocabulary.semantic_start, vocabulary.codes,
         batch.labels.shape[1], parts, columns, block(columns), len(batch.rows) == 1,
         num_warps=16 if columns > 2048 else 4,

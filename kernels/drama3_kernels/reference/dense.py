@@ -40,8 +40,8 @@ def accumulate(residual: Tensor | None, x: Tensor, weight: Tensor) -> Stream:
 
 
 def logits(stream: Stream, norm: Norm, weight: Tensor, batch: Batch) -> Tensor:
-    """`W N(sum)` of the drawing rows, as float32 [parts, S, N] to be summed over parts."""
-    return linear(normalize(total(stream)[batch.draw_rows.clamp(min=0)], norm), weight)[None]
+    """`W N(sum)` of the sampling rows, as float32 [parts, S, N] to be summed over parts."""
+    return linear(normalize(total(stream)[batch.logit_rows.clamp(min=0)], norm), weight)[None]
 
 
 def tower_step(

@@ -40,7 +40,7 @@ def tower_input(
 ) -> Tensor:
     """[T, 2 D] for the first tower layer, which also hears the codes that the backbone does not.
 
-    A decode row's come from its slot, since they may have been drawn after `embed` ran.
+    A decode row's come from its slot, since they may have been sampled after `embed` ran.
     """
     slots, rows = batch.decode_slots[batch.decode_slots > 0], batch.rows.clone()
     rows[: len(slots)] = batch.slot_table[slots, SLOT_ROW : SLOT_ROW + rows.shape[1]]

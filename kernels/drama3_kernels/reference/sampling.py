@@ -1,4 +1,4 @@
-"""Top-k and top-p draws by Gumbel-max, with noise that depends only on (seed, position, draw)."""
+"""Top-k and top-p sampling by Gumbel-max. The noise depends only on seed, position and codebook."""
 
 import numpy as np
 import torch
@@ -11,8 +11,8 @@ from drama3_kernels.operands import Vocabulary
 
 MIN_TEMPERATURE = 1e-5
 CODE_TOP_K = 30  # the most that codes after c0 take
-REDRAW_TEMPERATURE, REDRAW_TOP_K, REDRAW_TOP_P = 1.0, 30, 0.95
-REDRAW = 255  # the redraw's noise stream; a first draw uses its codebook's number
+RESAMPLE_TEMPERATURE, RESAMPLE_TOP_K, RESAMPLE_TOP_P = 1.0, 30, 0.95
+RESAMPLE = 255  # the resample's noise stream; a first sample uses its codebook's number
 GOLDEN_RATIO, MIX_A, MIX_B = 0x9E3779B9, 0x7FEB352D, 0x846CA68B
 
 
@@ -41,7 +41,7 @@ def survivors(
     top_p: Tensor | float,
     keep_edge: bool,
 ) -> Tensor:
-    """Scaled logits, with -inf where a column may not be drawn.
+    """Scaled logits, with -inf where a column may not be sampled.
 
     Top-p reads the probabilities from before top-k. `keep_edge` keeps the column that crosses it.
     """
@@ -55,13 +55,13 @@ def survivors(
     return scaled.where(torch.empty_like(stays).scatter_(1, order, stays), -torch.inf)
 
 
-def draw(logits: Tensor, batch: Batch, codebook: int, vocabulary: Vocabulary) -> None:
-    """Draws one code for each drawing row, into its label, its slot's row and `batch.drawn`.
+def sample(logits: Tensor, batch: Batch, codebook: int, vocabulary: Vocabulary) -> None:
+    """Samples one code for each sampling row, into its label, its slot's row and `batch.sampled`.
 
-    Codebook 0 also draws the token: column 0 of its logits is end-of-speech.
+    Codebook 0 also samples the token: column 0 of its logits is end-of-speech.
     """
-    count = int((batch.draw_rows >= 0).sum())
-    rows, logits = batch.draw_rows[:count], logits.sum(0)[:count]
+    count = int((batch.logit_rows >= 0).sum())
+    rows, logits = batch.logit_rows[:count], logits.sum(0)[:count]
     slots, positions = batch.slots[rows], batch.positions[rows]
     header = batch.slot_table[slots, : tables.SLOT_PAGES]
     temperature = header.view(torch.float32)[:, tables.SLOT_TEMPERATURE, None]
@@ -77,17 +77,17 @@ def draw(logits: Tensor, batch: Batch, codebook: int, vocabulary: Vocabulary) ->
         code = pick(survivors(logits, temperature, top_k, top_p, True), 0) - 1
         window = header[:, tables.SLOT_WINDOW : tables.SLOT_WINDOW + tables.WINDOW]
         repeated = (code >= 0) & (window == vocabulary.semantic_start + code[:, None]).any(1)
-        again = survivors(logits, REDRAW_TEMPERATURE, REDRAW_TOP_K, REDRAW_TOP_P, True)
+        again = survivors(logits, RESAMPLE_TEMPERATURE, RESAMPLE_TOP_K, RESAMPLE_TOP_P, True)
         repeated &= header[:, tables.SLOT_REPETITION_AWARE] != 0
-        code = torch.where(repeated, pick(again, REDRAW) - 1, code)
+        code = torch.where(repeated, pick(again, RESAMPLE) - 1, code)
         ended = code < 0
         token = torch.where(ended, vocabulary.eos, vocabulary.semantic_start + code)
-        batch.drawn[:count, 0] = batch.slot_table[slots, tables.SLOT_ROW] = token
+        batch.sampled[:count, 0] = batch.slot_table[slots, tables.SLOT_ROW] = token
         batch.slot_table[slots, tables.SLOT_WINDOW + (positions + 1) % tables.WINDOW] = token
     else:
         scores = survivors(logits, temperature, top_k.clamp(max=CODE_TOP_K), top_p, False)
         code, ended = pick(scores, codebook), batch.labels[rows, 0] == vocabulary.codes
     batch.labels[rows, codebook] = torch.where(ended, vocabulary.codes, code)
     code = torch.where(ended, 0, code)
-    batch.drawn[:count, 1 + codebook] = code
+    batch.sampled[:count, 1 + codebook] = code
     batch.slot_table[slots, tables.SLOT_ROW + 1 + codebook] = code

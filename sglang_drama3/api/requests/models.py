@@ -115,7 +115,7 @@ class VoiceId(Wire):
 
 
 class Generation(Wire):
-    """How the take is drawn. These fields may also be sent inside `extra_params`."""
+    """How the take is sampled. These fields may also be sent inside `extra_params`."""
 
     max_new_tokens: int | None = Field(None, ge=1, le=2**31 - 1, description="Frames a chunk.")
     temperature: float | None = Field(None, ge=0, le=100)

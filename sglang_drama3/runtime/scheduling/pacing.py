@@ -5,35 +5,35 @@ import math
 from pydantic import BaseModel, ConfigDict, Field
 
 # SGLang-Omni sends up to 16 KiB inline between processes, and has no way for more on a CPU.
-MAX_CHUNK_FRAMES = 128
+MAX_PACKET_FRAMES = 128
 
 
-class ChunkPolicy(BaseModel):
+class PacketPolicy(BaseModel):
     """`tts_engine.factory.chunks`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    # The first chunk has `first_frames`, and one more for every `streams_per_frame` streams.
+    # The first packet has `first_frames`, and one more for every `streams_per_frame` streams.
     first_frames: int = Field(default=2, ge=1)
     streams_per_frame: int = Field(default=32, ge=1)
-    # No chunk waits for more than `max_frames`, or leaves with under `min_frames` (bar the last).
+    # No packet waits for more than `max_frames`, or leaves with under `min_frames` (bar the last).
     min_frames: int = Field(default=2, ge=1)
-    max_frames: int = Field(default=32, ge=1, le=MAX_CHUNK_FRAMES)
-    # A later chunk leaves before the listener has played `spend` of the audio in hand, and at
+    max_frames: int = Field(default=32, ge=1, le=MAX_PACKET_FRAMES)
+    # A later packet leaves before the listener has played `spend` of the audio in hand, and at
     # least `margin_ms` before it would run dry. The rest absorbs jitter on the way.
     spend: float = Field(default=0.5, gt=0, le=1)
     margin_ms: float = Field(default=50.0, ge=0)
-    # A codec call has a fixed cost. So when one is made anyway, it also takes the chunks that
+    # A codec call has a fixed cost. So when one is made anyway, it also takes the packets that
     # have come `join_share` of the way to leaving.
     join_share: float = Field(default=0.5, gt=0, le=1)
 
 
 class Pacer:
-    """One take's view of its listener, who starts playing when the first chunk leaves."""
+    """One take's view of its listener, who starts playing when the first packet leaves."""
 
     __slots__ = ("_frame_s", "_join_from", "_policy", "_send_by", "_started", "dry_at")
 
-    def __init__(self, policy: ChunkPolicy, frame_s: float, listening: bool) -> None:
+    def __init__(self, policy: PacketPolicy, frame_s: float, listening: bool) -> None:
         self._policy, self._frame_s = policy, frame_s
         self._started = not listening
         self._join_from = self._send_by = math.inf
@@ -49,7 +49,7 @@ class Pacer:
         return next_step_at >= self._send_by and frames >= policy.min_frames
 
     def may_join(self, frames: int, now: float) -> bool:
-        """Whether to send `frames` early, beside another take's chunk."""
+        """Whether to send `frames` early, beside another take's packet."""
         policy = self._policy
         if not self._started or frames < policy.min_frames:
             return False

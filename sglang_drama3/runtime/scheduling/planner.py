@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 
-from sglang_drama3.engine.plan import PromptPiece, StepPlan
+from sglang_drama3.engine.plan import Prefill, StepPlan
 from sglang_drama3.runtime.kvcache.radix import SnapshotCache
 from sglang_drama3.runtime.scheduling.take import Take
 
@@ -19,7 +19,7 @@ class Planner:
         self._page_table = cache.req_to_token_pool.req_to_token.numpy()
 
     def plan(self, batch: ScheduleBatch) -> tuple[StepPlan, list[Take]]:
-        """Returns the plan, and the takes that it draws a row for, in the engine's order."""
+        """Returns the plan, and the takes that it samples a row for, in the engine's order."""
         takes = [self._takes[req.rid] for req in batch.reqs]
         # In a mixed batch the prompts come first.
         prompts = (
@@ -27,26 +27,26 @@ class Planner:
         )
         slots = batch.req_pool_indices_cpu.numpy()[prompts:].astype(np.int32)
         positions = batch.seq_lens_cpu.numpy()[prompts:].astype(np.int32) - 1
-        remaps = self._cache.take_remaps()  # before this plan's pieces add theirs
-        pieces = self._pieces(takes[:prompts])
-        drawing = [take for take, piece in zip(takes, pieces, strict=False) if piece.draws]
-        plan = StepPlan(slots, positions, self._page_table[slots, positions], pieces, remaps)
-        return plan, takes[prompts:] + drawing
+        remaps = self._cache.take_remaps()  # before this plan's prefills add theirs
+        prefills = self._prefills(takes[:prompts])
+        active = [take for take, prefill in zip(takes, prefills, strict=False) if prefill.is_last]
+        plan = StepPlan(slots, positions, self._page_table[slots, positions], prefills, remaps)
+        return plan, takes[prompts:] + active
 
-    def _pieces(self, takes: list[Take]) -> tuple[PromptPiece, ...]:
+    def _prefills(self, takes: list[Take]) -> tuple[Prefill, ...]:
         restores = [
             self._cache.restore(take.req)
-            if take.req.prefix_len and take.req.extend_batch_idx == 1  # its first piece
+            if take.req.prefix_len and take.req.extend_batch_idx == 1  # its first prefill
             else None
             for take in takes
         ]
         pinned = {snapshot for snapshot in restores if snapshot is not None}
         return tuple(
-            self._piece(take, restore, pinned)
+            self._prefill(take, restore, pinned)
             for take, restore in zip(takes, restores, strict=True)
         )
 
-    def _piece(self, take: Take, restore: int | None, pinned: set[int]) -> PromptPiece:
+    def _prefill(self, take: Take, restore: int | None, pinned: set[int]) -> Prefill:
         req = take.req
         slot, start, end = req.kv.req_pool_idx, req.prefix_len, req.extend_end
         pages = self._page_table[slot, :end].copy()
@@ -58,6 +58,6 @@ class Planner:
             if snapshot is not None:
                 snapshots.append((point, snapshot))
                 pinned.add(snapshot)
-        return PromptPiece(
+        return Prefill(
             slot, take.rows(), start, end, pages, take.request.sampling, restore, tuple(snapshots)
         )

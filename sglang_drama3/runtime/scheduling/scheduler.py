@@ -22,7 +22,7 @@ from sglang_omni.scheduling.omni_scheduler import OmniScheduler
 from sglang_drama3.errors import OverloadedError, RequestError
 from sglang_drama3.runtime.kvcache.radix import RowHasher
 from sglang_drama3.runtime.scheduling.admission import AdmissionPolicy, Candidate
-from sglang_drama3.runtime.scheduling.pacing import MAX_CHUNK_FRAMES, ChunkPolicy, Pacer
+from sglang_drama3.runtime.scheduling.pacing import MAX_PACKET_FRAMES, Pacer, PacketPolicy
 from sglang_drama3.runtime.scheduling.planner import Planner
 from sglang_drama3.runtime.scheduling.setup import scheduler_arguments
 from sglang_drama3.runtime.scheduling.take import Take, checked
@@ -63,16 +63,16 @@ class EngineScheduler(OmniScheduler):
         self,
         engine: "Engine",
         frame_s: float,
-        chunks: ChunkPolicy,
+        packets: PacketPolicy,
         admission: AdmissionPolicy,
         max_queued: int = MAX_QUEUED,
     ) -> None:
         self._engine, self._capacity, self._frame_s = engine, engine.capacity, frame_s
-        self._chunks, self._admission = chunks, admission
+        self._packets, self._admission = packets, admission
         self._max_takes = engine.capacity.max_running + max_queued
         self._hasher = RowHasher(1 + engine.config.codebooks)
         self._takes: dict[str, Take] = {}
-        self._in_flight: tuple[Any, list[Take]] | None = None  # the step, and whom it draws for
+        self._in_flight: tuple[Any, list[Take]] | None = None  # the step, and whom it samples for
         self._collected_at: float | None = None  # None after a pause in the work
         self._step_s = 0.0
         self._counts = dict.fromkeys(_COUNTERS, 0)
@@ -131,26 +131,26 @@ class EngineScheduler(OmniScheduler):
             self.emit_request_error(payload.request_id, wire.pack_error(error))
             return
         keys = self._hasher.keys(request.prompt.rows)
-        pacer = Pacer(self._chunks, self._frame_s, request.stream)
+        pacer = Pacer(self._packets, self._frame_s, request.stream)
         take = self._takes[payload.request_id] = Take(payload.request_id, request, keys, pacer)
         self._add_request_to_queue(take.req)
 
     def _launch(self, batch: ScheduleBatch) -> tuple[Any, list[Take]]:
-        plan, drawing = self._planner.plan(batch)
+        plan, active = self._planner.plan(batch)
         with self._device_calls:
             step = self._engine.launch(plan)
         self._counts["steps"] += 1
-        self._counts["mixed_steps"] += bool(plan.pieces)
-        for req, piece in zip(batch.reqs, plan.pieces, strict=False):
-            self._counts["prompt_rows"] += piece.end - piece.start
+        self._counts["mixed_steps"] += bool(plan.prefills)
+        for req, prefill in zip(batch.reqs, plan.prefills, strict=False):
+            self._counts["prompt_rows"] += prefill.end - prefill.start
             take = self._takes[req.rid]
             if take.started_at is None:
-                self._start(take, cached_rows=piece.start)
-        for take in drawing:
-            take.draws_left -= 1
-            if not take.draws_left:  # the next step can have its slot already
+                self._start(take, cached_rows=prefill.start)
+        for take in active:
+            take.samples_left -= 1
+            if not take.samples_left:  # the next step can have its slot already
                 self._release(take)
-        return step, drawing
+        return step, active
 
     def _start(self, take: Take, cached_rows: int) -> None:
         take.started_at, take.cached_rows = time.monotonic(), cached_rows
@@ -160,14 +160,14 @@ class EngineScheduler(OmniScheduler):
         lead_in = take.request.lead_in
         if lead_in is None:
             return
-        for first in range(0, lead_in.shape[1], MAX_CHUNK_FRAMES):
-            part = lead_in[:, first : first + MAX_CHUNK_FRAMES]
+        for first in range(0, lead_in.shape[1], MAX_PACKET_FRAMES):
+            part = lead_in[:, first : first + MAX_PACKET_FRAMES]
             self.outbox.put(_to_vocoder(take, part, {"due": take.started_at, "lead_in": True}))
 
     def _collect(self) -> None:
         if self._in_flight is None:
             return
-        (step, drawing), self._in_flight = self._in_flight, None
+        (step, active), self._in_flight = self._in_flight, None
         with self._device_calls:
             rows = step.rows()
         now = time.monotonic()
@@ -175,7 +175,7 @@ class EngineScheduler(OmniScheduler):
             self._step_s += _STEP_SMOOTHING * (now - self._collected_at - self._step_s)
         self._collected_at = now
         eos, ends = self._engine.config.eos_token, []
-        for take, token, row in zip(drawing, rows[:, 0].tolist(), rows, strict=True):
+        for take, token, row in zip(active, rows[:, 0].tolist(), rows, strict=True):
             if take.ended:  # this step was launched before that was known
                 continue
             if token == eos:
@@ -186,19 +186,19 @@ class EngineScheduler(OmniScheduler):
             if len(take.frames) == take.request.max_frames:
                 ends.append((take, self._finish(take, "length", now)))
         last = [take for take, _ in ends if take.unsent]
-        messages = [self._chunk(take, now) for take in self._senders(drawing, last, now)]
+        messages = [self._packet(take, now) for take in self._senders(active, last, now)]
         for message in messages[:-1]:
             message.metadata["more"] = True  # so that one codec call takes them all
         put_messages(self.outbox, messages + [result for _, result in ends])
 
-    def _senders(self, drawing: list[Take], last: list[Take], now: float) -> list[Take]:
-        """The takes that send a chunk after this step. `last` have ended, and must."""
+    def _senders(self, active: list[Take], last: list[Take], now: float) -> list[Take]:
+        """The takes that send a packet after this step. `last` have ended, and must."""
         # Waiting takes count too: their prompts are about to slow every stream.
         streams = min(len(self._takes), self._capacity.max_running)
         next_step_at = now + self._step_s
         senders = list(last)
         others: list[Take] = []
-        for take in drawing:
+        for take in active:
             if not take.ended:
                 due = take.pacer.is_due(take.unsent, streams, next_step_at)
                 (senders if due else others).append(take)
@@ -206,8 +206,8 @@ class EngineScheduler(OmniScheduler):
             senders += [take for take in others if take.pacer.may_join(take.unsent, now)]
         return senders
 
-    def _chunk(self, take: Take, now: float) -> OutgoingMessage:
-        codes = take.drawn(take.sent)[:, 1:].T
+    def _packet(self, take: Take, now: float) -> OutgoingMessage:
+        codes = take.sampled(take.sent)[:, 1:].T
         frames = codes.shape[1]
         self._counts["frames"] += frames
         if take.request.stream and not take.sent:
@@ -265,7 +265,7 @@ class EngineScheduler(OmniScheduler):
         self._retract_unfinishable_prompt(running)
         waiting, group = self.waiting_queue, self._next_group(running)
         self.waiting_queue = list(group)
-        # SGLang counts decode rows against the chunk.
+        # SGLang counts decode rows against the packet.
         self.chunked_prefill_size = self._prompt_rows() + running
         plan = super().get_new_batch_prefill(running_batch)
         admitted = set(group).difference(self.waiting_queue)
@@ -278,7 +278,7 @@ class EngineScheduler(OmniScheduler):
         """The most that the next step may read. A lone seeded take stops at each cache point.
 
         On a GPU a step's size decides its rounding. This way a miss ends with the same steps as a
-        hit, and draws the same take.
+        hit, and samples the same take.
         """
         most = self._capacity.max_prompt_rows
         if len(self._takes) != 1 or self.tree_cache.disable:
@@ -293,7 +293,7 @@ class EngineScheduler(OmniScheduler):
     def _next_group(self, running: int) -> list[Req]:
         waiting, chunked = self.waiting_queue, self.chunked_req
         places = min(
-            self.req_to_token_pool.available_size(), self._capacity.max_pieces - bool(chunked)
+            self.req_to_token_pool.available_size(), self._capacity.max_prefills - bool(chunked)
         )
         rows = self._capacity.max_prompt_rows - (_rows_left(chunked) if chunked else 0)
         if not waiting or places < 1 or rows < 1:
@@ -316,7 +316,7 @@ class EngineScheduler(OmniScheduler):
         return Candidate(req.seqlen - cached, prefix)
 
     def _retract_unfinishable_prompt(self, running: int) -> None:
-        """SGLang runs a started prompt's next piece even when decoding has used up the pages."""
+        """SGLang runs a started prompt's next prefill even when decoding has used up the pages."""
         req = self.chunked_req
         room = self.token_to_kv_pool_allocator.available_size() + self.tree_cache.evictable_size()
         if req is not None and room <= _rows_left(req) + running:

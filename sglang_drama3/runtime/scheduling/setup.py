@@ -11,7 +11,7 @@ from sglang_drama3.engine.plan import Capacity
 from sglang_drama3.runtime.kvcache.pages import PageStack
 from sglang_drama3.runtime.kvcache.radix import SnapshotCache
 
-# Scales the pages that SGLang sets aside for the frames a running take may yet draw. Takes end
+# Scales the pages that SGLang sets aside for the frames a running take may yet sample. Takes end
 # far below their cap, and retraction covers those that do not.
 _CONSERVATIVENESS = 0.3
 

@@ -1,4 +1,4 @@
-"""One take inside the engine stage: its SGLang request, the rows drawn so far and its listener."""
+"""One take inside the engine stage: its SGLang request, the rows sampled and its listener."""
 
 import time
 from array import array
@@ -36,7 +36,7 @@ def checked(request: TakeRequest, config: ModelConfig, capacity: Capacity) -> Ta
             "input", f"the prompt has {len(rows)} rows, but this server holds {limit} in a take"
         )
     points = sorted({point for point in request.prompt.cache_points if 0 < point < len(rows)})
-    del points[1:-1]  # a piece can store two snapshots
+    del points[1:-1]  # a prefill can store two snapshots
     return replace(
         request,
         prompt=replace(request.prompt, cache_points=tuple(points)),
@@ -47,7 +47,6 @@ def checked(request: TakeRequest, config: ModelConfig, capacity: Capacity) -> Ta
 class Take:
     __slots__ = (
         "cached_rows",
-        "draws_left",
         "ended",
         "frames",
         "held_since",
@@ -55,6 +54,7 @@ class Take:
         "pacer",
         "req",
         "request",
+        "samples_left",
         "sent",
         "started_at",
     )
@@ -64,10 +64,10 @@ class Take:
         # SGLang sees hashes for tokens, and needs only the cap: the engine does the sampling.
         self.req = Req(id, "", keys, SamplingParams(max_new_tokens=request.max_frames))
         self.req.skip_radix_cache_insert = True  # the planner inserts, at the cache points alone
-        # The rows drawn, as bytes: lists would make garbage collection slow under long takes.
+        # The rows sampled, as bytes: lists would make garbage collection slow under long takes.
         self.frames: list[bytes] = []
         self.sent = 0  # of `frames`, to the vocoder
-        self.draws_left = request.max_frames  # counts launches, so it runs ahead of `frames`
+        self.samples_left = request.max_frames  # counts launches, so it runs ahead of `frames`
         self.held_since = time.monotonic()
         self.started_at: float | None = None
         self.cached_rows = 0
@@ -82,12 +82,12 @@ class Take:
     def unsent(self) -> int:
         return len(self.frames) - self.sent
 
-    def drawn(self, first: int = 0) -> Rows:
-        """The rows drawn so far, from the `first` on."""
+    def sampled(self, first: int = 0) -> Rows:
+        """The rows sampled so far, from the `first` on."""
         columns = self.request.prompt.rows.shape[1]
         return np.frombuffer(b"".join(self.frames[first:]), np.int32).reshape(-1, columns)
 
     def rows(self) -> Rows:
-        """What a prefill reads: after a retraction, the frames drawn so far too."""
+        """What a prefill reads: after a retraction, the frames sampled so far too."""
         prompt = self.request.prompt.rows
-        return np.concatenate([prompt, self.drawn()]) if self.frames else prompt
+        return np.concatenate([prompt, self.sampled()]) if self.frames else prompt

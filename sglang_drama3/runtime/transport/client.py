@@ -13,7 +13,7 @@ from sglang_omni.proto import OmniRequest, StreamMessage
 
 from sglang_drama3.errors import BackendError
 from sglang_drama3.runtime.transport import wire
-from sglang_drama3.takes import AudioChunk, Codes, TakeEnd, TakeRequest
+from sglang_drama3.takes import AudioPacket, Codes, TakeEnd, TakeRequest
 
 _STATS_TIMEOUT_S = 5.0
 _CRASH = "scheduler crashed"  # how a stage fails its requests when its thread has raised
@@ -25,11 +25,11 @@ class PipelineBackend:
         self._ids = itertools.count()
         self._releases: set[asyncio.Task[None]] = set()
 
-    async def generate(self, take: TakeRequest) -> AsyncGenerator[AudioChunk | TakeEnd, None]:
+    async def generate(self, take: TakeRequest) -> AsyncGenerator[AudioPacket | TakeEnd, None]:
         """The engine never waits for the reader: to hold a take back, close this."""
         async with self._request(wire.pack_take(take)) as replies:
             while isinstance(message := await replies.get(), StreamMessage):
-                yield AudioChunk(*map(wire.unpack_array, message.chunk))
+                yield AudioPacket(*map(wire.unpack_array, message.chunk))
         yield TakeEnd(*await self._result(message))
 
     async def encode(self, samples: NDArray[np.float32]) -> Codes:

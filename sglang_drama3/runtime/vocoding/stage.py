@@ -1,4 +1,4 @@
-"""The vocoder stage: turns every ready chunk into samples in one codec call, and encodes clips."""
+"""The vocoder stage: turns every ready packet into samples in one codec call, and encodes clips."""
 
 import contextlib
 import gc
@@ -23,11 +23,11 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_GATHER_S = 0.002  # the longest wait for the rest of a step's chunks, which an abort may drop
+_GATHER_S = 0.002  # the longest wait for the rest of a step's packets, which an abort may drop
 _REMEMBERED_ABORTS = 1024
 
 
-class _Chunk(NamedTuple):
+class _Packet(NamedTuple):
     codes: Codes
     due: float  # when the listener needs it, on the monotonic clock
     lead_in: bool
@@ -35,7 +35,7 @@ class _Chunk(NamedTuple):
 
 @dataclass(slots=True)
 class _Stream:
-    chunks: deque[_Chunk] = field(default_factory=deque)
+    packets: deque[_Packet] = field(default_factory=deque)
     handle: int | None = None  # the decoder's
     end: StagePayload | None = None
 
@@ -51,7 +51,7 @@ class VocoderScheduler:
         self._decoder, self._encoder = decoder, encoder
         self._max_streams, self._max_call_frames = max_streams, max_call_frames
         self._streams: dict[str, _Stream] = {}
-        self._ready: dict[str, _Stream] = {}  # those with chunks
+        self._ready: dict[str, _Stream] = {}  # those with packets
         # The stage drops late messages too, but forgets aborted ids in no particular order.
         self._aborted: deque[str] = deque(maxlen=_REMEMBERED_ABORTS)
         self._encode_thread = ThreadPoolExecutor(1, "encode")
@@ -123,11 +123,11 @@ class VocoderScheduler:
             stream = self._ready[request_id] = self._streams.setdefault(request_id, _Stream())
             self._more_coming = data.metadata.get("more", False)
             lead_in = data.metadata.get("lead_in", False)
-            stream.chunks.append(_Chunk(data.data.numpy(), data.metadata["due"], lead_in))
+            stream.packets.append(_Packet(data.data.numpy(), data.metadata["due"], lead_in))
         elif message.type == "new_request" and "samples" in data.request.params:
             future = self._encodes[request_id] = self._encode_thread.submit(self._encode, data)
             future.add_done_callback(lambda _: self._encodes.pop(request_id))
-        elif message.type == "new_request":  # from the engine, after the take's last chunk
+        elif message.type == "new_request":  # from the engine, after the take's last packet
             self._streams.setdefault(request_id, _Stream()).end = data
             self._settle(request_id)
         elif message.type == "abort":
@@ -136,37 +136,37 @@ class VocoderScheduler:
             if (encode := self._encodes.get(request_id)) is not None:
                 encode.cancel()
 
-    def _next_batch(self) -> list[tuple[str, _Chunk]]:
-        """The most urgent chunks, one a stream. A stream waits if the decoder has no room."""
-        batch: list[tuple[str, _Chunk]] = []
+    def _next_batch(self) -> list[tuple[str, _Packet]]:
+        """The most urgent packets, one a stream. A stream waits if the decoder has no room."""
+        batch: list[tuple[str, _Packet]] = []
         room = self._max_call_frames
         for request_id, stream in sorted(
-            self._ready.items(), key=lambda item: item[1].chunks[0].due
+            self._ready.items(), key=lambda item: item[1].packets[0].due
         ):
             if stream.handle is None:
                 if not self._free_handles:
                     continue
                 stream.handle = self._decoder.open()
-            chunk = stream.chunks[0]
-            if batch and chunk.codes.shape[1] > room:
+            packet = stream.packets[0]
+            if batch and packet.codes.shape[1] > room:
                 break
-            stream.chunks.popleft()
-            if chunk.codes.shape[1] > room:  # a long lead-in goes in parts, between other calls
-                stream.chunks.appendleft(chunk._replace(codes=chunk.codes[:, room:]))
-                chunk = chunk._replace(codes=chunk.codes[:, :room])
-            batch.append((request_id, chunk))
-            room -= chunk.codes.shape[1]
+            stream.packets.popleft()
+            if packet.codes.shape[1] > room:  # a long lead-in goes in parts, between other calls
+                stream.packets.appendleft(packet._replace(codes=packet.codes[:, room:]))
+                packet = packet._replace(codes=packet.codes[:, :room])
+            batch.append((request_id, packet))
+            room -= packet.codes.shape[1]
         return batch
 
-    def _decode(self, batch: list[tuple[str, _Chunk]]) -> None:
+    def _decode(self, batch: list[tuple[str, _Packet]]) -> None:
         heard: list[tuple[str, int, Codes]] = []
-        for request_id, chunk in batch:
+        for request_id, packet in batch:
             handle = self._streams[request_id].handle
             assert handle is not None
-            if chunk.lead_in:
-                self._decoder.prime(handle, chunk.codes)
+            if packet.lead_in:
+                self._decoder.prime(handle, packet.codes)
             else:
-                heard.append((request_id, handle, chunk.codes))
+                heard.append((request_id, handle, packet.codes))
         if not heard:
             return
         samples = self._decoder.launch([(handle, codes) for _, handle, codes in heard]).samples()
@@ -180,7 +180,7 @@ class VocoderScheduler:
 
     def _settle(self, request_id: str) -> None:
         stream = self._streams[request_id]
-        if stream.chunks:
+        if stream.packets:
             return
         self._ready.pop(request_id, None)
         if stream.end is not None:

@@ -36,11 +36,11 @@ def test_a_disconnect_frees_its_slot_and_sigterm_to_the_group_drains(endless, tm
 
         stages = workers(server)
         with open_stream(server, max_new_tokens=150) as reply:
-            chunks = reply.iter_bytes()
-            first = next(chunks)
+            packets = reply.iter_bytes()
+            first = next(packets)
             os.killpg(server.process.pid, signal.SIGTERM)
             wait_until(lambda: health(server) != 200)
-            assert len(first) + sum(map(len, chunks)) == 150 * FRAME_BYTES
+            assert len(first) + sum(map(len, packets)) == 150 * FRAME_BYTES
         assert server.process.wait(60) == 0, server.log_tail()
         assert len(stages) == 1 and not stages[0].is_running()
 
@@ -49,11 +49,11 @@ def test_a_dead_stage_breaks_open_streams_and_ends_the_server(endless, tmp_path)
     with start_server(endless, "--vocoder.process", "vocoder", log=tmp_path / "log") as server:
         stages = workers(server)
         with open_stream(server, max_new_tokens=2000) as reply:
-            chunks = reply.iter_bytes()
-            next(chunks)
+            packets = reply.iter_bytes()
+            next(packets)
             stages[-1].kill()
             with pytest.raises(httpx.TransportError):
-                list(chunks)
+                list(packets)
         assert health(server) != 200
         assert server.process.wait(60) == 1 and "died" in server.log_tail()
         assert len(stages) == 2 and not any(stage.is_running() for stage in stages)
@@ -68,11 +68,11 @@ def test_a_step_that_hangs_counts_as_a_dead_stage_and_idleness_does_not(endless,
         time.sleep(1.5 * limit_s)
         assert health(server) == 200
         with open_stream(server, max_new_tokens=2000) as reply:
-            chunks = reply.iter_bytes()
-            next(chunks)
+            packets = reply.iter_bytes()
+            next(packets)
             hang.touch()
             with pytest.raises(httpx.RemoteProtocolError):
-                list(chunks)
+                list(packets)
         assert health(server) != 200
         assert server.process.wait(60) == 1
         assert "serve: a stage hung: engine call" in server.log_tail()

@@ -6,7 +6,7 @@ from sglang_omni.proto import OmniRequest, StagePayload
 from sglang_omni.scheduling.message import IncomingMessage
 
 from sglang_drama3.runtime.scheduling.admission import AdmissionPolicy
-from sglang_drama3.runtime.scheduling.pacing import ChunkPolicy
+from sglang_drama3.runtime.scheduling.pacing import PacketPolicy
 from sglang_drama3.runtime.scheduling.scheduler import EngineScheduler
 from sglang_drama3.runtime.transport import wire
 from sglang_drama3.takes import TakeEnd
@@ -16,14 +16,14 @@ NO_HOLD = AdmissionPolicy(max_hold_ms=0)
 
 @dataclass
 class Reply:
-    chunks: list = field(default_factory=list)
+    packets: list = field(default_factory=list)
     lead_in: list = field(default_factory=list)
     end: TakeEnd | None = None
     error: Exception | None = None
 
     @property
     def frames(self):
-        return [frame for chunk in self.chunks for frame in chunk.T.tolist()]
+        return [frame for packet in self.packets for frame in packet.T.tolist()]
 
     @property
     def outcome(self):
@@ -33,7 +33,7 @@ class Reply:
 class Harness:
     def __init__(self, engine, admission=NO_HOLD, **options):
         self.engine = engine
-        self.scheduler = EngineScheduler(engine, 2048 / 44100, ChunkPolicy(), admission, **options)
+        self.scheduler = EngineScheduler(engine, 2048 / 44100, PacketPolicy(), admission, **options)
         self.replies = {}
 
     def submit(self, take):
@@ -61,7 +61,7 @@ class Harness:
             elif message.metadata.get("lead_in"):
                 reply.lead_in.append(message.data.numpy())
             else:
-                reply.chunks.append(message.data.numpy())
+                reply.packets.append(message.data.numpy())
 
     def finish(self):
         """Runs until no take is left, then checks that nothing has leaked."""

@@ -1,19 +1,19 @@
-"""Chunk sizes and admission groups."""
+"""Packet sizes and admission groups."""
 
 import random
 
 import pytest
 
 from sglang_drama3.runtime.scheduling.admission import AdmissionPolicy, Candidate, Group
-from sglang_drama3.runtime.scheduling.pacing import ChunkPolicy, Pacer
+from sglang_drama3.runtime.scheduling.pacing import Pacer, PacketPolicy
 from tests.servers import ROOT
 
 FRAME_S = 2048 / 44100
 
 
-def chunks(steps, running):
-    """(time, frames) of each chunk of a take whose steps last this long."""
-    pacer, sent, now, pending = Pacer(ChunkPolicy(), FRAME_S, True), [], 0.0, 0
+def packets(steps, running):
+    """(time, frames) of each packet of a take whose steps last this long."""
+    pacer, sent, now, pending = Pacer(PacketPolicy(), FRAME_S, True), [], 0.0, 0
     for step in steps:
         now, pending = now + step, pending + 1
         if pacer.is_due(pending, running, now + step):
@@ -23,13 +23,13 @@ def chunks(steps, running):
     return sent
 
 
-def test_a_lone_stream_starts_with_two_frames_and_soon_reaches_the_largest_chunk():
-    sizes = [frames for _, frames in chunks([0.0025] * 120, running=1)]
+def test_a_lone_stream_starts_with_two_frames_and_soon_reaches_the_largest_packet():
+    sizes = [frames for _, frames in packets([0.0025] * 120, running=1)]
     assert sizes[0] == 2 and sizes[2:] == [32, 32, 32]
 
 
-def test_the_first_chunk_grows_with_load():
-    assert [chunks([0.01] * 40, running)[0][1] for running in (8, 32, 64, 128)] == [2, 3, 4, 6]
+def test_the_first_packet_grows_with_load():
+    assert [packets([0.01] * 40, running)[0][1] for running in (8, 32, 64, 128)] == [2, 3, 4, 6]
 
 
 @pytest.mark.parametrize(
@@ -39,15 +39,15 @@ def test_no_stream_stalls_despite_prompt_steps_and_late_deliveries(running, step
     rng = random.Random(running)
     for _ in range(50):
         steps = [(step_ms + rng.choice([0, 0, 12])) / 1000 for _ in range(300)]
-        (first, heard), *later = chunks(steps, running)
+        (first, heard), *later = packets(steps, running)
         for left, frames in later:
             assert left + 0.03 - first <= heard * FRAME_S
             heard += frames
         assert len(later) < 20
 
 
-def test_a_device_slower_than_real_time_sends_small_chunks_steadily():
-    assert {frames for _, frames in chunks([0.1] * 50, running=1)} == {2}
+def test_a_device_slower_than_real_time_sends_small_packets_steadily():
+    assert {frames for _, frames in packets([0.1] * 50, running=1)} == {2}
 
 
 def test_the_hold_starts_under_load_and_is_bounded():
@@ -75,7 +75,7 @@ def test_only_one_prompt_of_a_group_caches_a_prefix():
     assert AdmissionPolicy().group(candidates, 9, 100) == Group([0, 2, 3, 4], [1], False)
 
 
-@pytest.mark.parametrize("policy", [AdmissionPolicy(), ChunkPolicy()])
+@pytest.mark.parametrize("policy", [AdmissionPolicy(), PacketPolicy()])
 def test_the_manual_gives_every_default(policy):
     page = (ROOT / "docs" / "architecture.md").read_text()
     assert [name for name, value in policy if f"| `{name}` | {value:g} |" not in page] == []

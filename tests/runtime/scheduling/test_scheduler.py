@@ -36,7 +36,7 @@ def test_batched_equals_alone():
     harness = Harness(ExactEngine())
     check(harness, *(take(voice=n, text=n, frames=5 + 3 * n) for n in range(20)))
     assert max(len(plan.decode_slots) for plan in harness.engine.plans) == 8
-    assert any(plan.pieces and len(plan.decode_slots) for plan in harness.engine.plans)
+    assert any(plan.prefills and len(plan.decode_slots) for plan in harness.engine.plans)
 
 
 def test_the_next_step_is_launched_before_the_last_is_collected():
@@ -62,9 +62,13 @@ def test_a_cache_hit_equals_a_cold_run():
 
 
 def spans(harness):
-    """The pieces of each step since the last call."""
+    """The prefills of each step since the last call."""
     plans, harness.engine.plans = harness.engine.plans, []
-    return [[(piece.start, piece.end) for piece in plan.pieces] for plan in plans if plan.pieces]
+    return [
+        [(prefill.start, prefill.end) for prefill in plan.prefills]
+        for plan in plans
+        if plan.prefills
+    ]
 
 
 def test_a_lone_seeded_take_ends_with_the_same_steps_on_a_miss_and_a_hit():
@@ -139,7 +143,7 @@ def test_duplicate_pages_are_remapped():
 def test_chunked_prefill_changes_nothing(budget):
     harness = Harness(ExactEngine(max_prompt_rows=budget))
     check(harness, take(), take(text=1), take(voice=1))
-    assert any(not piece.draws for plan in harness.engine.plans for piece in plan.pieces)
+    assert any(not prefill.is_last for plan in harness.engine.plans for prefill in plan.prefills)
 
 
 def test_retraction_changes_nothing():
@@ -152,7 +156,7 @@ def test_a_long_prompt_gives_way_when_decoding_uses_up_its_pages():
     harness = Harness(ExactEngine(kv_rows=500, max_prompt_rows=2))
     first, second = take(frames=300, voice_rows=2), take(voice=1, frames=2, voice_rows=360)
     check(harness, first, second)
-    starts = [piece.start for plan in harness.engine.plans for piece in plan.pieces]
+    starts = [prefill.start for plan in harness.engine.plans for prefill in plan.prefills]
     assert starts.count(0) > 2
 
 
@@ -175,7 +179,7 @@ def test_random_traffic_matches_the_oracle(seed):
         kv_rows=rng.choice([260, 500, 4000]),
         snapshots=rng.choice([1, 2, 6]),
         max_prompt_rows=rng.choice([9, 64, 400]),
-        max_pieces=rng.choice([1, 2, 8]),
+        max_prefills=rng.choice([1, 2, 8]),
     )
     harness = Harness(engine, AdmissionPolicy(max_hold_ms=0, twin_rows=rng.choice([8, 1000])))
     takes, aborted = {}, set()
@@ -198,26 +202,26 @@ def test_random_traffic_matches_the_oracle(seed):
         assert name in aborted or reply.outcome == (frames, reason)
 
 
-def test_chunks_start_small_and_grow_unless_nobody_listens():
+def test_packets_start_small_and_grow_unless_nobody_listens():
     heard, whole = check(Harness(ExactEngine()), take(frames=100), take(frames=100, stream=False))
-    assert heard.chunks[0].shape[1] == 2 and max(chunk.shape[1] for chunk in heard.chunks) <= 32
-    assert [chunk.shape[1] for chunk in whole.chunks] == [32, 32, 32, 4]
+    assert heard.packets[0].shape[1] == 2 and max(packet.shape[1] for packet in heard.packets) <= 32
+    assert [packet.shape[1] for packet in whole.packets] == [32, 32, 32, 4]
 
 
-def test_a_chunk_that_is_half_ready_joins_the_codec_call_of_another():
+def test_a_packet_that_is_half_ready_joins_the_codec_call_of_another():
     harness = Harness(ExactEngine())
     names = [harness.submit(take(voice=0, frames=40, stream=False))]
     harness.turn(10)
     names += [harness.submit(take(voice=v, frames=n, stream=False)) for v, n in ((1, 10), (2, 12))]
     harness.finish()
-    sizes = [[chunk.shape[1] for chunk in harness.replies[name].chunks] for name in names]
+    sizes = [[packet.shape[1] for packet in harness.replies[name].packets] for name in names]
     assert sizes == [[20, 20], [10], [12]]
 
 
-def test_the_first_chunk_counts_the_takes_that_still_wait():
+def test_the_first_packet_counts_the_takes_that_still_wait():
     harness = Harness(ExactEngine(max_running=64, kv_rows=10**4))
     first, *_ = check(harness, *(take(voice=n, frames=6, voice_rows=9) for n in range(99)))
-    assert first.chunks[0].shape[1] == 4
+    assert first.packets[0].shape[1] == 4
 
 
 def test_prompts_wait_under_load_until_they_fill_a_step():
@@ -227,7 +231,7 @@ def test_prompts_wait_under_load_until_they_fill_a_step():
         harness.submit(take(voice, frames=50))
         harness.turn(3)
     harness.finish()
-    assert [len(plan.pieces) for plan in harness.engine.plans if plan.pieces] == [1, 3]
+    assert [len(plan.prefills) for plan in harness.engine.plans if plan.prefills] == [1, 3]
 
 
 def test_a_full_queue_refuses_new_takes_but_serves_running_streams_first():
@@ -239,7 +243,7 @@ def test_a_full_queue_refuses_new_takes_but_serves_running_streams_first():
     first, queued, refused, continued = (harness.replies[name] for name in names)
     assert isinstance(refused.error, OverloadedError) and first.end and queued.end
     assert np.array_equal(np.concatenate(continued.lead_in, axis=1), lead_in)
-    seeds = [piece.sampling.seed for plan in harness.engine.plans for piece in plan.pieces]
+    seeds = [prefill.sampling.seed for plan in harness.engine.plans for prefill in plan.prefills]
     assert seeds == [0, 3, 1]
 
 

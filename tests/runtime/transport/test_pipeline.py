@@ -63,9 +63,9 @@ def take(seed, frames, rows=30):
 
 
 def joined(items):
-    *chunks, end = items
-    codes = np.concatenate([chunk.codes for chunk in chunks], axis=1)
-    return codes, np.concatenate([chunk.samples for chunk in chunks]).astype(int), end
+    *packets, end = items
+    codes = np.concatenate([packet.codes for packet in packets], axis=1)
+    return codes, np.concatenate([packet.samples for packet in packets]).astype(int), end
 
 
 async def hear(backend, request):

@@ -24,8 +24,8 @@ def codes(seed, frames):
     return np.random.default_rng(seed).integers(0, 128, (10, frames)).astype(np.int32)
 
 
-def send(vocoder, name, chunk, due=0.0, **metadata):
-    item = StreamItem(0, torch.from_numpy(chunk), "tts_engine", {"due": due, **metadata})
+def send(vocoder, name, packet, due=0.0, **metadata):
+    item = StreamItem(0, torch.from_numpy(packet), "tts_engine", {"due": due, **metadata})
     vocoder.inbox.put(IncomingMessage(name, "stream_chunk", item))
 
 
@@ -69,7 +69,7 @@ def test_a_call_waits_for_the_rest_of_a_step_but_not_for_ever(decoder, monkeypat
     assert not output(vocoder)
 
 
-def test_the_most_urgent_chunk_goes_first_and_an_abort_frees_its_stream(decoder):
+def test_the_most_urgent_packet_goes_first_and_an_abort_frees_its_stream(decoder):
     vocoder = VocoderScheduler(decoder, None, 2, 3)
     for name, due in (("late", 3.0), ("urgent", 1.0), ("next", 2.0)):
         send(vocoder, name, codes(0, 2), due)
