@@ -6,7 +6,6 @@ python -m benchmarks.step [--model-path FOLDER] [--steps 1 8 64 60+704]
 import argparse
 import tempfile
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -24,12 +23,11 @@ from drama3_kernels.operands import DeltaNetState
 from drama3_kernels.reference.dense import normalize, total
 from drama3_kernels.reference.moe import router_logits
 from sglang_drama3.codec.config import CodecConfig
-from sglang_drama3.engine.plan import Capacity
-from sglang_drama3.engine.pools import Pools
 from sglang_drama3.model.config import ModelConfig
 from sglang_drama3.model.forward import Model
 from sglang_drama3.model.loader import load_weights
-from sglang_drama3.probes.dummy_step import DummyStep
+from sglang_drama3.probes.dummy_step import DummyStep, stateless_model
+from sglang_drama3.probes.spy import watched
 from sglang_drama3.probes.timing import Timer
 from sglang_drama3.synthetic import write_checkpoint
 
@@ -57,25 +55,9 @@ class Launch(NamedTuple):
         return next(ours, "dense")
 
 
-class _Watched:
-    """The fused operations, with a call to `after` behind each."""
-
-    def __init__(self, after: Callable[[str, tuple[Any, ...]], None]) -> None:
-        self._after = after
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        return partial(self._call, name)
-
-    def _call(self, name: str, *args: Any) -> Any:
-        result = getattr(fused, name)(*args)
-        self._after(name, args)
-        return result
-
-
 def load_model(folder: Path) -> Model:
     weights = load_weights(folder, ModelConfig.load(folder), torch.device("cuda"), _CONTEXT)
-    pools = Pools.allocate(weights, Capacity(1, 1, 0, _CONTEXT, 0, 0))
-    return Model(fused, weights, pools.memories, CodecConfig.load(folder).residual_codebook_size)
+    return stateless_model(fused, weights, CodecConfig.load(folder).residual_codebook_size)
 
 
 def read_bandwidth() -> float:
@@ -93,13 +75,13 @@ def distinct_experts(dummy: DummyStep) -> float:
     """The mean over layers."""
     counts, live = [], dummy.batch.slots > 0
 
-    def count(name: str, args: tuple[Any, ...]) -> None:
+    def count(name: str, args: tuple[Any, ...], result: Any) -> None:
         if name == "moe":
             stream, norm, weights, _ = args
             logits = router_logits(normalize(total(stream), norm), weights)[live]
             counts.append(len(logits.topk(weights.top_k).indices.unique()))
 
-    replace(dummy.model, ops=_Watched(count)).step(dummy.batch)
+    replace(dummy.model, ops=watched(fused, count)).step(dummy.batch)
     return mean(counts)
 
 

@@ -8,14 +8,22 @@ import torch
 
 from drama3_kernels.batch import SEGMENT_ROWS, SLOT_PAGES, SLOT_ROW, Batch
 from drama3_kernels.operands import DEFERRED, DeltaNetState, DeltaNetWeights, Embeddings
+from drama3_kernels.ops import Ops
 from sglang_drama3.engine.plan import Capacity, Prefill, StepPlan
 from sglang_drama3.engine.pools import MAX_PREFILLS, Pools
 from sglang_drama3.engine.shapes import Shape, graph_shapes
 from sglang_drama3.engine.uploads import Uploader
 from sglang_drama3.model.forward import Model
+from sglang_drama3.model.weights import Weights
 from sglang_drama3.takes import Rows, Sampling
 
 _TYPICAL_PROMPT = 176  # rows
+
+
+def stateless_model(ops: Ops, weights: Weights, legal_codes: int) -> Model:
+    """A model whose pools hold next to nothing, for a `DummyStep` to replace them."""
+    pools = Pools.allocate(weights, Capacity(1, 1, 0, 1, 0, 0))
+    return Model(ops, weights, pools.memories, legal_codes)
 
 
 def random_rows(rng: np.random.Generator, count: int, tables: Embeddings, audio: float) -> Rows:

@@ -19,13 +19,13 @@ from drama3_kernels.fused import tiles
 from drama3_kernels.launch import compile_only
 from sglang_drama3.codec.config import CodecConfig
 from sglang_drama3.engine.plan import Capacity
-from sglang_drama3.engine.pools import MAX_PREFILLS, Pools
+from sglang_drama3.engine.pools import MAX_PREFILLS
 from sglang_drama3.engine.shapes import Shape, graph_shapes
 from sglang_drama3.model.checkpoint import Checkpoint
 from sglang_drama3.model.config import ModelConfig
 from sglang_drama3.model.forward import Model
 from sglang_drama3.model.loader import assemble
-from sglang_drama3.probes.dummy_step import DummyStep
+from sglang_drama3.probes.dummy_step import DummyStep, stateless_model
 from sglang_drama3.probes.timing import Timer
 from sglang_drama3.selfcheck.model import check_kernels
 
@@ -53,9 +53,8 @@ def load_abridged(folder: Path, context: int) -> Model:
         replace(config, full_attention=kinds[:layers]),
     )
     weights = assemble(checkpoint, cut, device, torch.bfloat16, context)
-    pools = Pools.allocate(weights, Capacity(1, 1, 0, context, 0, 0))
     legal_codes = CodecConfig.load(folder).residual_codebook_size
-    return Model(fused, weights, pools.memories, legal_codes).abridged()
+    return stateless_model(fused, weights, legal_codes).abridged()
 
 
 def served_shapes() -> list[Shape]:

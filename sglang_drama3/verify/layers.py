@@ -7,7 +7,6 @@ over depth. It keeps caches and states of its own, so a fault that is carried be
 import math
 from collections.abc import Iterator
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +20,7 @@ from drama3_kernels.ops import Ops
 from drama3_kernels.reference.dense import total
 from sglang_drama3.model.weights import Weights
 from sglang_drama3.probes.forcing import Logits, forced_logits
+from sglang_drama3.probes.spy import watched
 from sglang_drama3.selfcheck.model import (
     LIMIT,
     MOE_LIMIT,
@@ -113,17 +113,14 @@ def _record(
     batches: list[Batch] = []
     steps: list[list[Tensor]] = []
 
-    def keep(operation: str, *args: Any) -> Stream:
+    def keep(operation: str, args: tuple[Any, ...], stream: Stream) -> None:
         if operation == "embed":
             batches.append(args[0])
             steps.append([])
-        stream: Stream = getattr(ops, operation)(*args)
-        steps[-1].append(total(stream).clone())
-        return stream
+        if operation in _BLOCK_ENDS:
+            steps[-1].append(total(stream).clone())
 
-    spies = {name: getattr(ops, name) for name in reference.__all__}
-    spies |= {operation: partial(keep, operation) for operation in _BLOCK_ENDS}
-    logits = forced_logits(SimpleNamespace(**spies), weights, prompts, takes)
+    logits = forced_logits(watched(ops, keep), weights, prompts, takes)
     slots, order = torch.cat([batch.slots for batch in batches]).sort(stable=True)
     order = order[slots > 0]
     return [torch.cat(block)[order] for block in zip(*steps, strict=True)], logits

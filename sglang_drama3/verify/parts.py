@@ -16,13 +16,11 @@ from drama3_kernels.ops import Ops
 from sglang_drama3.codec.config import CodecConfig
 from sglang_drama3.codec.decoder import StreamDecoder
 from sglang_drama3.engine.core import Engine
-from sglang_drama3.engine.plan import Capacity, EngineOptions
-from sglang_drama3.engine.pools import Pools
+from sglang_drama3.engine.plan import EngineOptions
 from sglang_drama3.errors import KernelMismatchError
 from sglang_drama3.model.config import ModelConfig
-from sglang_drama3.model.forward import Model
 from sglang_drama3.model.loader import load_weights
-from sglang_drama3.probes.dummy_step import DummyStep
+from sglang_drama3.probes.dummy_step import DummyStep, stateless_model
 from sglang_drama3.probes.forcing import Logits, forced_logits
 from sglang_drama3.prompt.builder import PromptBuilder
 from sglang_drama3.selfcheck.model import check_kernels
@@ -89,8 +87,7 @@ class Verification:
 
     def kernels(self) -> Iterator[Line]:
         """The start-up check, for every step size of the largest default server."""
-        pools = Pools.allocate(self._weights, Capacity(1, 1, 0, 1, 0, 0))
-        model = Model(self._ops, self._weights, pools.memories, self._legal_codes)
+        model = stateless_model(self._ops, self._weights, self._legal_codes)
         shapes = served_shapes()
         with compile_only():
             for shape in shapes:

@@ -13,6 +13,7 @@ from sglang_drama3.engine.pools import Pools
 from sglang_drama3.engine.shapes import Shape
 from sglang_drama3.engine.uploads import Uploader
 from sglang_drama3.probes.dummy_step import DummyStep
+from sglang_drama3.probes.spy import watched
 from tests.kernels.real_shapes import CAPACITY, abridged_model
 
 
@@ -68,23 +69,9 @@ def dummy_step(weights, step, state_dtype=None):
     return dummy
 
 
-class Watched:
-    """Operations that hand each result to `after`, with the operation's name."""
-
-    def __init__(self, ops, after):
-        self._ops, self._after = ops, after
-
-    def __getattr__(self, name):
-        def call(*args):
-            result = getattr(self._ops, name)(*args)
-            self._after(name, result)
-            return result
-
-        return call
-
-
 def watch(dummy, after):
-    dummy.model = replace(dummy.model, ops=Watched(dummy.model.ops, after))
+    ops = watched(dummy.model.ops, lambda name, _, result: after(name, result))
+    dummy.model = replace(dummy.model, ops=ops)
 
 
 def pools_and_uses(dummy):

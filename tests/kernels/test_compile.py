@@ -11,7 +11,7 @@ from drama3_kernels.launch import compile_only
 from sglang_drama3.engine.tables import table_layout
 from sglang_drama3.tuning.model import served_shapes
 from tests.kernels.compiling import SHARED_MEMORY, compiled_for, resources
-from tests.kernels.real_shapes import REAL, random_weights, abridged_model
+from tests.kernels.real_shapes import REAL, abridged_model, random_weights
 
 pytestmark = pytest.mark.slow
 FP8_PRODUCT = {90: r"wgmma\.mma_async\S*e4m3\.e4m3", 103: r"tcgen05\.mma\S*kind::f8f6f4"}
