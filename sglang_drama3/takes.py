@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 Rows: TypeAlias = NDArray[np.int32]  # [rows, 1 + codebooks]
 Codes: TypeAlias = NDArray[np.int32]  # [codebooks, frames]
 FinishReason: TypeAlias = Literal["stop", "length"]
+# Someone is listening to a live take as it is made. A bulk take gives way to those.
+Lane: TypeAlias = Literal["live", "bulk"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +29,8 @@ class Sampling:
     repetition_aware: bool = True
     # The caller chose the seed, and so wants the same take again more than the earliest audio.
     seeded: bool = False
+    # Above 0, Fish's reference sampling, in which no token less likely than this is sampled.
+    epsilon_cutoff: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +52,7 @@ class TakeRequest:
     # Frames that the listener heard just before. The vocoder decodes them first and drops their
     # samples, so that the take's audio joins them without a seam.
     lead_in: Codes | None = None
+    lane: Lane = "live"
 
 
 @dataclass(frozen=True, slots=True)

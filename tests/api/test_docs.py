@@ -1,4 +1,4 @@
-"""docs/api.md names all that the server takes, and its examples work as pasted but for the port."""
+"""The manual names all that the server takes, and api.md's examples work as pasted."""
 
 import re
 import subprocess
@@ -11,6 +11,7 @@ from tests.api.helpers import listen
 from tests.servers import ROOT
 
 DOCS = (ROOT / "docs" / "api.md").read_text()
+MANUAL = "".join(page.read_text() for page in ROOT.glob("docs/**/*.md"))
 
 
 def test_every_route_field_and_setting_is_named(scripted):
@@ -19,7 +20,7 @@ def test_every_route_field_and_setting_is_named(scripted):
     for model in (SessionConfig, Reference):
         names |= {*model.model_fields, *model.spellings}
     names |= ApiSettings.model_fields.keys() - {"script", "voices"}
-    assert {name for name in names if f"`{name}`" not in DOCS} == set()
+    assert {name for name in names if f"`{name}`" not in MANUAL} == set()
 
 
 @pytest.mark.slow

@@ -27,15 +27,17 @@ def unpack_array(packed: list[Any]) -> NDArray[Any]:
 
 
 def pack_take(take: TakeRequest) -> dict[str, Any]:
-    seed, temperature, top_p, top_k, *switches = astuple(take.sampling)
+    seed, temperature, top_p, top_k, *switches, epsilon = astuple(take.sampling)
     # The low 64 bits of the seed, signed. Any larger top_k is no cap either.
     seed, top_k = (int(seed) + 2**63) % 2**64 - 2**63, min(int(top_k), 2**31 - 1)
+    numbers = seed, float(temperature), float(top_p), top_k
     return {
         "rows": pack_array(take.prompt.rows.astype(np.int32, copy=False)),
         "cache_points": [int(point) for point in take.prompt.cache_points],
-        "sampling": [seed, float(temperature), float(top_p), top_k, *map(bool, switches)],
+        "sampling": [*numbers, *map(bool, switches), float(epsilon)],
         "max_frames": min(int(take.max_frames), 2**31 - 1),
         "stream": bool(take.stream),
+        "lane": take.lane,
         "lead_in": None if take.lead_in is None else pack_array(take.lead_in.astype(np.int32)),
     }
 
@@ -47,6 +49,7 @@ def unpack_take(packed: dict[str, Any]) -> TakeRequest:
         max_frames=packed["max_frames"],
         stream=packed["stream"],
         lead_in=None if packed["lead_in"] is None else unpack_array(packed["lead_in"]),
+        lane=packed["lane"],
     )
 
 
