@@ -11,6 +11,7 @@ from sglang_drama3.engine.pools import Pools
 from sglang_drama3.engine.shapes import exact_shape, graph_shapes
 from sglang_drama3.engine.uploads import Uploader
 from sglang_drama3.model.forward import Model
+from sglang_drama3.probes.spy import watched
 from tests.engine.scene import OPTIONS, rows_by_slot, scene, with_a_reused_slot
 from tests.kernels import steps
 from tests.kernels.real_shapes import REAL, shallow_config
@@ -62,7 +63,7 @@ def test_the_engine_with_steps_in_flight_equals_one_operation_at_a_time(weights,
         got += [step.rows() for step in list(map(engine.launch, plans[first : first + 3]))]
 
     pools, expected = Pools.allocate(weights, engine.capacity), []
-    model = Model(steps.Watched(fused, wait_for_the_device), weights, pools.memories, 1024)
+    model = Model(watched(fused, wait_for_the_device), weights, pools.memories, 1024)
     for plan in plans:
         shape = next(s for s in graph_shapes(engine.capacity) if s.holds(exact_shape(plan)))
         batch = Uploader(pools, weights.embeddings).batch(plan, shape)
