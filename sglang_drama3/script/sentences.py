@@ -33,7 +33,14 @@ class SentenceSplitter:
     Each sentence opens with its speaker's tag, once any tag has been seen.
     """
 
-    def __init__(self, max_bytes: int, clauses: bool = False) -> None:
+    def __init__(
+        self,
+        max_bytes: int,
+        clauses: bool = False,
+        *,
+        language: str | None = None,
+        markdown: bool = False,
+    ) -> None:
         ends = _SENTENCE_ENDS + (CLAUSE_ENDS if clauses else "")
         self._stops = re.compile(rf"[<\[]|[{ends}][{ends}{_CLOSERS}]{{0,16}}")
         self._max_bytes = max_bytes

@@ -20,11 +20,20 @@ _SENTENCE_END = re.compile(f"[{SENTENCE_ENDS}]")
 _FINER_CUTS = (re.compile(f"(?<=[{CLAUSE_ENDS}])"), re.compile("(?<= )"))
 
 
-def split_script(text: str, max_bytes: int, max_speakers: int) -> list[str]:
+def split_script(
+    text: str,
+    max_bytes: int,
+    max_speakers: int,
+    *,
+    language: str | None = None,
+    split_turns: bool = False,
+    markdown: bool = False,
+) -> list[str]:
     """The chunks of a text; none if it holds only tags and white space.
 
     With speaker tags, every segment of a chunk repeats its tag.
     """
+    max_speakers = 1 if split_turns else max_speakers
     opening, *rest = SPEAKER_TAG.split(text)
     if not rest:
         return _split_turn(text, max_bytes)
