@@ -9,7 +9,7 @@ from sglang_drama3.api.metrics import Metrics, Playback
 from sglang_drama3.api.requests import text
 from sglang_drama3.api.requests.casting import Cast, Casting
 from sglang_drama3.api.requests.media import MediaReader
-from sglang_drama3.api.requests.models import SpeechRequest
+from sglang_drama3.api.requests.models import SessionConfig, SpeechRequest
 from sglang_drama3.api.settings import ApiSettings
 from sglang_drama3.audio.decode import decode
 from sglang_drama3.audio.effects import Samples
@@ -118,14 +118,18 @@ class Service:
 
 
 def speech_of(request: SpeechRequest, spoken: str, cast: Cast, stream: bool) -> Speech:
+    # Reference sampling has the cutoff in place of a nucleus.
+    top_p = 1.0 if request.epsilon_cutoff else _DEFAULTS.top_p
     sampling = Sampling(
         seed=new_seed() if request.seed is None else request.seed,
         seeded=request.seed is not None,
         temperature=_DEFAULTS.temperature if request.temperature is None else request.temperature,
-        top_p=request.top_p or _DEFAULTS.top_p,
+        top_p=request.top_p or top_p,
         top_k=max(request.top_k or 0, 0),
         repetition_aware=request.repetition_aware is not False,
+        epsilon_cutoff=request.epsilon_cutoff or 0.0,
     )
+    live = stream or isinstance(request, SessionConfig)
     return Speech(
         spoken,
         cast.references,
@@ -135,4 +139,13 @@ def speech_of(request: SpeechRequest, spoken: str, cast: Cast, stream: bool) -> 
         stream=stream,
         split_text=request.split_text is not False,
         silence_guard=request.silence_guard is not False,
+        lane=request.priority or ("live" if live else "bulk"),
+        parallel_chunks=request.parallel_chunks or 1,
+        split_turns=bool(request.split_turns),
+        markdown=request.text_format == "markdown",
+        language=request.language_code,
+        duration_frames=request.token_count or request.duration_tokens,
+        duration_seconds=request.duration_seconds,
+        instructions=request.instructions,
+        voice_description=request.voice_description,
     )

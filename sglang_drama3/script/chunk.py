@@ -106,7 +106,8 @@ class ChunkSpeaker:
             prompt = self._studio.builder.extend(prompt, self._join(self._sampled))
         if self._guard:
             frames = min(frames, self._guard.max_frames - self._guard.sampled)
-        return TakeRequest(prompt, sampling, frames, self._speech.stream, self._heard())
+        speech = self._speech
+        return TakeRequest(prompt, sampling, frames, speech.stream, self._heard(), speech.lane)
 
     async def _run(self, take: TakeRequest) -> TakeEnd | Verdict | None:
         """Runs a take until it ends, the guard objects, or (None) the reader falls behind."""

@@ -5,7 +5,7 @@ import secrets
 from dataclasses import dataclass, field
 
 from sglang_drama3.prompt.builder import Clip
-from sglang_drama3.takes import Codes, Sampling
+from sglang_drama3.takes import Codes, Lane, Sampling
 
 __all__ = ["Clip", "Scene", "Speech", "derive_seed", "first_and_latest", "new_seed"]
 
@@ -22,6 +22,15 @@ class Speech:
     stream: bool = True
     split_text: bool = True
     silence_guard: bool = True
+    lane: Lane = "live"
+    parallel_chunks: int = 1
+    split_turns: bool = False
+    markdown: bool = False
+    language: str | None = None  # a two-letter code
+    duration_frames: int | None = None  # of the whole text; wins over the next
+    duration_seconds: float | None = None
+    instructions: str | None = None
+    voice_description: str | None = None
 
 
 @dataclass(slots=True)

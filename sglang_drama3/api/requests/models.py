@@ -11,12 +11,16 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from sglang_drama3.api.http.failures import short
 from sglang_drama3.audio.formats import FormatName
 from sglang_drama3.errors import RequestError
+from sglang_drama3.prompt.language import language_code
 from sglang_drama3.prompt.text import SPEAKERS
 from sglang_drama3.script.outcome import TAKE_FORMS
+from sglang_drama3.takes import Lane
 from sglang_drama3.voices.store import MAX_TRANSCRIPT_CHARS
 
 MAX_REFERENCES = 32
 MAX_PREVIOUS_TAKES = 64
+MAX_PARALLEL_CHUNKS = 64
+MAX_DIRECTION_CHARS = 4096  # OpenAI's limit on `instructions`
 _MAX_KEYS = 100
 _EXACT_FLOATS = 2**53 - 1
 _IGNORED = "Ignored; named in the X-Ignored-Fields header."
@@ -125,6 +129,9 @@ class Generation(Wire):
     repetition_aware: bool | None = Field(None, description="Redraw a repeated token.")
     split_text: bool | None = Field(None, description="Cut long text into chunks.")
     silence_guard: bool | None = Field(None, description="Recover from silence and babble.")
+    epsilon_cutoff: float | None = Field(
+        None, ge=0, lt=1, description="Above 0, Fish's reference sampling; 0.001 is usual."
+    )
     repetition_penalty: float | None = Field(None, description=_IGNORED)
 
 
@@ -160,10 +167,21 @@ class SpeechRequest(Generation):
     x_vector_only_mode: Literal[False] | None = None
     stream_codec_output: Literal[False] | None = None
 
-    instructions: str | None = Field(None, description=_IGNORED)
-    language: Name | None = Field(None, description=_IGNORED)
-    token_count: int | None = Field(None, description=_IGNORED)
-    duration_tokens: int | None = Field(None, description=_IGNORED)
+    priority: Lane | None = Field(None, description="By default, what is streamed is live.")
+    parallel_chunks: int | None = Field(
+        None, ge=1, le=MAX_PARALLEL_CHUNKS, description="Chunks that are rendered side by side."
+    )
+    split_turns: bool | None = Field(None, description="A take for each speaker's turn.")
+    text_format: Literal["plain", "markdown"] | None = None
+    instructions: str | None = Field(None, description="A direction for every chunk.")
+    voice_description: str | None = Field(
+        None, max_length=MAX_DIRECTION_CHARS, description="Designs a voice from words."
+    )
+    language: Name | None = Field(None, description="A code or a name.")
+    token_count: int | None = Field(None, description="Frames that the whole text should take.")
+    duration_tokens: int | None = Field(None, description="The same as `token_count`.")
+    duration_seconds: float | None = Field(None, gt=0, le=86_400)
+
     initial_codec_chunk_frames: int | None = Field(None, description=_IGNORED)
     suppress_bootstrap_silence: bool | None = Field(None, description=_IGNORED)
     chunk_length: int | None = Field(None, description=_IGNORED)
@@ -196,6 +214,10 @@ class SpeechRequest(Generation):
     @property
     def voice_name(self) -> str | None:
         return self.voice.id if isinstance(self.voice, VoiceId) else self.voice
+
+    @property
+    def language_code(self) -> str | None:
+        return language_code(self.language) if self.language else None
 
     def ignored(self) -> list[str]:
         """The fields that were sent and change nothing."""
@@ -230,7 +252,7 @@ class EncodeRequest(Wire):
 
 _IGNORED_FIELDS = frozenset(
     name for name, field in SpeechRequest.model_fields.items() if field.description == _IGNORED
-)
+) | {"instructions", "language", "token_count", "duration_tokens"}
 
 
 def within(parent: str, error: RequestError) -> RequestError:

@@ -1,0 +1,24 @@
+"""The two-letter code of a language, which is how the model knows it."""
+
+from contextlib import suppress
+from functools import lru_cache
+
+_MAX_CHARS = 64
+
+
+@lru_cache(maxsize=512)
+def language_code(language: str) -> str | None:
+    """Takes a tag (`fr`, `fra`, `fr-CA`) or a name (`French`, `français`). None if it has none."""
+    import langcodes  # its tables are large, and most servers never need them
+
+    language = language.strip()
+    if len(language) > _MAX_CHARS or language.lower() in ("", "auto"):
+        return None
+    found = None
+    if langcodes.tag_is_valid(language):
+        found = langcodes.get(language)
+    elif len(language) > 2 or not language.isascii():
+        with suppress(LookupError):
+            found = langcodes.find(language)
+    code = found and found.prefer_macrolanguage().language
+    return code if code and len(code) == 2 else None
