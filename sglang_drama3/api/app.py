@@ -62,6 +62,7 @@ async def _pass_to_gate(_: Request, error: Exception) -> Response:
 
 
 def _add_server_routes(app: FastAPI, service: Service) -> None:
+    @app.head("/health", include_in_schema=False)
     @app.get("/health", **schema.PLAIN)
     async def health() -> Response:
         running = service.accepting

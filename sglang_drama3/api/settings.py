@@ -34,6 +34,15 @@ class ApiSettings(BaseModel):
         default=[],
         description="Hosts from which references may be fetched; * matches public ones only.",
     )
+    root_path: str = Field(
+        default="",
+        pattern=r"^(/[A-Za-z0-9._~-]+)*/?$",
+        description="The path prefix, such as /tts, that a proxy in front strips from requests.",
+    )
+    page: bool = Field(default=True, description="Serve a page for trying voices at /.")
+    openai_conventions: bool = Field(
+        default=False, description="Give every request OpenAI's defaults, whatever its model."
+    )
     default_voice: str | None = Field(
         default=None, description="Stored voice for requests that name none."
     )

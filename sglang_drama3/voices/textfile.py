@@ -1,4 +1,4 @@
-"""Reads scripts and transcripts as people save them."""
+"""Reads text as people save it. The one place where callers' bytes become text."""
 
 import codecs
 import re
@@ -7,48 +7,65 @@ from pathlib import Path
 
 from sglang_drama3.prompt.text import INVISIBLE_MARKS
 
-# UTF-32 first: its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
+_UNICODE = (
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-be",
+    "utf-16-le",
+    "utf-32",
+    "utf-32-be",
+    "utf-32-le",
 )
+_PLAIN = ("ascii", "utf-8", "utf-8-sig")
+# Python lists these among its encodings, but they are escapes, and some take quadratic time.
+_ESCAPES = ("idna", "punycode", "raw-unicode-escape", "unicode-escape", "utf-7")
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9 _.:-]{0,39}")
 _DOCUMENTS = {b"PK\x03\x04": "a Word or zip", b"%PDF-": "a PDF", b"{\\rtf": "an RTF"}
-_LINE_BREAK = re.compile("\r+\n|[\r\f\v\x85\u2028\u2029]")
+_LINE_BREAK = re.compile("(?<!\r)\r++\n|[\r\f\v\x85\u2028\u2029]")
 _CONTROL = re.compile("[\x00-\x08\x0e-\x1f\x7f-\x9f]")
 _INVISIBLE = re.compile(f"[{INVISIBLE_MARKS}]")  # joined files have byte-order marks inside
 _SAVE_AS = "save it as plain text in UTF-8"
-_TYPOGRAPHY = "‘’“”„«»–—…•·°€£¡¿©®™\xa0\xad"
-
-# What Central European and old Mac text turn into: `by³o` for było, `itÕs` for it’s.
-_GARBLED_WORD = re.compile("[A-Za-z][£¥¯³¹¼¾¿][A-Za-z]|[a-z][À-ÖØ-ÞŠŒŽŸ]")
+_SAMPLE_BYTES = 4096
 
 
 class TextFileError(ValueError):
     """The message says what is wrong, and leaves naming the file to the caller."""
 
 
-def read_text(path: Path) -> str:
+class Text(str):
+    """`assumed` is the encoding that was guessed, or None if it was named or is UTF-8.
+
+    No guess is sure on a line or two, so whoever reads text passes `assumed` on to the user.
+    """
+
+    assumed: str | None
+
+    def __new__(cls, text: str, assumed: str | None = None) -> "Text":
+        self = super().__new__(cls, text)
+        self.assumed = assumed
+        return self
+
+
+def read_text(path: Path, encoding: str | None = None) -> Text:
     try:
-        return decode_text(path.read_bytes())
+        return decode_text(path.read_bytes(), encoding)
     except OSError as error:
         raise TextFileError(f"cannot be read: {error.strerror}") from error
 
 
-def decode_text(data: bytes) -> str:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252, as NFC text whose lines end in `\\n`."""
+def decode_text(data: bytes, encoding: str | None = None) -> Text:
+    """NFC text whose lines end in `\\n`, from `encoding` or else from the likeliest one."""
     for magic, kind in _DOCUMENTS.items():
         if data.startswith(magic):
             raise TextFileError(f"is {kind} file; {_SAVE_AS}")
-    encoding = _declared_encoding(data)
+    used = codec_name(encoding) if encoding else _guess(data, len(data))
     try:
-        text = data.decode(encoding or "utf-8")
+        text = data.decode(used)
     except UnicodeDecodeError as error:
-        if encoding:
-            raise TextFileError(f"is damaged {encoding.upper()}; {_SAVE_AS}") from error
-        text = _decode_windows(data, line=data.count(b"\n", 0, error.start) + 1)
+        raise TextFileError(
+            f"is damaged {used.upper()} at byte {error.start}; name its encoding, or {_SAVE_AS}"
+        ) from error
     # DOS tools end a file with Ctrl-Z.
     text = _LINE_BREAK.sub("\n", _INVISIBLE.sub("", text).rstrip("\x1a\0"))
     if control := _CONTROL.search(text):
@@ -56,46 +73,53 @@ def decode_text(data: bytes) -> str:
         raise TextFileError(
             f"has control character U+{ord(control[0]):04X} on line {line}; {_SAVE_AS}"
         )
-    return unicodedata.normalize("NFC", text)
+    return Text(unicodedata.normalize("NFC", text), None if encoding or used in _PLAIN else used)
 
 
-def _declared_encoding(data: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Unmarked UTF-16 shows by its ASCII characters, which put a zero on one side.
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    if len(data) % 2 == 0 and max(even, odd) > 4 * min(even, odd) + len(data) // 50:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
+def decode_json(data: bytes, encoding: str | None = None) -> str:
+    """JSON is Unicode unless its sender names another encoding. Raises UnicodeDecodeError."""
+    used = codec_name(encoding) if encoding else _guess(data, _SAMPLE_BYTES, _UNICODE)
+    return data.decode(used).removeprefix("\ufeff")
 
 
-def _decode_windows(data: bytes, line: int) -> str:
-    """Nearly any bytes decode as Windows-1252, so the result must also look like Western text."""
-    text = data.decode("cp1252", errors="replace")
-    letters = [character for character in text if character.isalpha()]
-    accented = sum(not letter.isascii() for letter in letters)
-    mixed = re.search(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]", data)  # part of it is UTF-8
-    runs = re.findall(r"[^\x00-\x7f]{4,}", text)
-    foreign = any(len(run.strip(_TYPOGRAPHY)) >= 4 for run in runs)
-    garbled = "\ufffd" in text or _GARBLED_WORD.search(text)
-    if garbled or mixed or foreign or accented > 0.35 * len(letters) + 2:
-        raise TextFileError(f"is neither UTF-8 nor Windows-1252 (see line {line}); {_SAVE_AS}")
-    return text
+def codec_name(encoding: str) -> str:
+    """Python's name for an encoding that a user named."""
+    try:
+        if _NAME.fullmatch(encoding) and (name := codecs.lookup(encoding).name) not in _ESCAPES:
+            "a".encode(name)  # refuses codecs that are not for text, such as zlib
+            return name
+    except (LookupError, UnicodeError):
+        pass
+    raise TextFileError(f"cannot be read as {encoding[:40]!a}; name an encoding such as cp1252")
 
 
-def read_transcript(clip: Path) -> str:
+def _guess(data: bytes, sample_bytes: int, among: tuple[str, ...] | None = None) -> str:
+    import chardet
+
+    found = chardet.detect(
+        data,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        max_bytes=max(sample_bytes, 1),
+        compat_names=False,
+        prefer_superset=False,
+        include_encodings=among,
+        no_match_encoding="utf-8",
+    )
+    return found["encoding"] or "utf-8"  # None is its word for bytes that look like no text
+
+
+def read_transcript(clip: Path, encoding: str | None = None) -> Text:
     """The text in the `.txt` or `.lab` file beside a clip, on one line."""
     path = transcript_path(clip)
     if path is None:
         raise TextFileError(f"{clip.name} has no transcript; put its words in {clip.stem}.txt")
     try:
-        transcript = " ".join(read_text(path).split())
+        text = read_text(path, encoding)
     except TextFileError as error:
         raise TextFileError(f"{path.name} {error}") from error
-    if not transcript:
+    if not (words := text.split()):
         raise TextFileError(f"{path.name} is empty; it should hold the words of {clip.name}")
-    return transcript
+    return Text(" ".join(words), text.assumed)
 
 
 def transcript_path(clip: Path) -> Path | None:

@@ -68,8 +68,10 @@ class Failure(Exception):
         kind = _TYPES.get(self.status, "BadRequestError")
         return {"message": self.message, "type": kind, "param": self.param, "code": self.status}
 
-    def response(self) -> Response:
-        response = json_response({"error": self.detail()}, self.status)
+    def response(self, plain_message: bool = False) -> Response:
+        """`plain_message` repeats the message at the top level, where Fish's SDK looks for it."""
+        extra = {"message": self.message} if plain_message else {}
+        response = json_response({"error": self.detail()} | extra, self.status)
         response.headers.update(self._headers)
         if self.status == 503:
             response.headers["Retry-After"] = "1"

@@ -48,7 +48,7 @@ def new_speech_id() -> str:
 
 
 class Gate:
-    """Plain ASGI middleware. It leaves `speech_id`, `connection` and `body` in the scope."""
+    """Plain ASGI middleware. The scope gains `speech_id`, `connection`, and `body` or `messages`."""
 
     def __init__(self, app: ASGIApp, settings: ApiSettings, metrics: Metrics) -> None:
         self._app, self._settings, self._metrics = app, settings, metrics
@@ -78,13 +78,16 @@ class Gate:
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
         scope["speech_id"] = speech_id = new_speech_id()
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        for_fish = path.startswith("/v1/tts")
         if scope["type"] == "websocket":
-            if refusal := self._refusal(scope, headers):
+            if refusal := self._refusal(scope, path, headers):
                 self._metrics.errors.labels(refusal.status).inc()
-                await refusal.response()(scope, receive, send)
+                await refusal.response(for_fish)(scope, receive, send)
             else:
                 transport = scope["connection"].transport
                 with closing(LimitedMessages(receive, self._bodies, transport)) as messages:
+                    scope["messages"] = messages
                     await self._app(scope, messages, send)
             return
 
@@ -107,7 +110,7 @@ class Gate:
 
         scope["body"] = body = LimitedBody(receive, self._bodies)
         try:
-            if failure := self._refusal(scope, headers):
+            if failure := self._refusal(scope, path, headers):
                 raise failure
             self._bodies.check_stated(headers.get(b"content-length", b""))
             await self._app(scope, body, send_with_ids)
@@ -117,19 +120,17 @@ class Gate:
             failure = Failure.of(error)
             if not started:  # otherwise the server breaks the unfinished body
                 self._metrics.errors.labels(failure.status).inc()
-                await failure.response()(scope, receive, send_with_ids)
+                await failure.response(for_fish)(scope, receive, send_with_ids)
         finally:
             body.release()
 
-    def _refusal(self, scope: Scope, headers: dict[bytes, bytes]) -> Failure | None:
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+    def _refusal(self, scope: Scope, path: str, headers: dict[bytes, bytes]) -> Failure | None:
         if self._key and not self._is_public(scope, path) and not self._has_key(scope, headers):
             return Failure(401, "send the API key as `Authorization: Bearer KEY`")
-        if not path.startswith(_OPEN_PATHS) and not self._settings.admin_routes:
+        if _is_admin(path) and not self._settings.admin_routes:
             return Failure(404, "there is no such route")
-        origin = headers.get(b"origin", b"").decode("latin-1")
-        if origin and origin.partition("://")[2].encode("latin-1") != headers.get(b"host"):
-            return self._origin_refusal(origin, _changes_server(scope, path))
+        if (origin := headers.get(b"origin")) and not _is_own_origin(origin, headers):
+            return self._origin_refusal(origin.decode("latin-1"), _changes_server(scope, path))
         return None
 
     def _origin_refusal(self, origin: str, changes_server: bool) -> Failure | None:
@@ -146,6 +147,8 @@ class Gate:
         return None
 
     def _is_public(self, scope: Scope, path: str) -> bool:
+        if _is_page(path):  # fixed files, which ask for the key themselves
+            return scope.get("method") in ("GET", "HEAD")
         return path == "/health" or (
             self._settings.public_voice_names
             and (scope.get("method"), path) == ("GET", "/v1/audio/voices")
@@ -165,4 +168,18 @@ class Gate:
 def _changes_server(scope: Scope, path: str) -> bool:
     if path.startswith("/v1/audio/voices"):
         return scope.get("method") != "GET"
-    return not path.startswith(_OPEN_PATHS)
+    return _is_admin(path)
+
+
+def _is_page(path: str) -> bool:
+    return path == "/" or path.startswith("/page/")
+
+
+def _is_admin(path: str) -> bool:
+    return not path.startswith(_OPEN_PATHS) and not _is_page(path)
+
+
+def _is_own_origin(origin: bytes, headers: dict[bytes, bytes]) -> bool:
+    """A proxy may rewrite Host, but no page can forge the browser's own verdict."""
+    same_host = origin.partition(b"://")[2] == headers.get(b"host")
+    return same_host or headers.get(b"sec-fetch-site") == b"same-origin"

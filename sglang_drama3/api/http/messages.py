@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Iterator
 from typing import cast
 
 from starlette.types import Message, Receive
@@ -46,6 +47,15 @@ class LimitedMessages(asyncio.Protocol):
         self._limits.check(size, size)
         self._hold(0, size)
         return message
+
+    @contextlib.contextmanager
+    def keep(self) -> Iterator[None]:
+        """Lets the last message count for this block, though further ones are asked for."""
+        size, self._delivered = self._delivered, 0
+        try:
+            yield
+        finally:
+            self._limits.held -= size
 
     def close(self) -> None:
         """For when the route has ended. What still arrives counts until the connection is lost."""

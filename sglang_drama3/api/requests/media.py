@@ -47,7 +47,9 @@ class MediaReader:
         self._hosts = [host.lower().rstrip(".") for host in settings.allowed_media_domains]
         self._max_bytes = settings.max_body_bytes
 
-    async def read(self, source: str, field: str) -> bytes:
+    async def read(self, source: str | bytes, field: str) -> bytes:
+        if isinstance(source, bytes):  # as MessagePack and forms carry a file
+            return source
         source = source.strip()
         start = source[:8].lower()
         if start.startswith(("http://", "https://")):
