@@ -48,7 +48,7 @@ def new_speech_id() -> str:
 
 
 class Gate:
-    """Plain ASGI middleware. The scope gains `speech_id`, `connection`, and `body` or `messages`."""
+    """ASGI middleware. The scope gains `speech_id`, `connection`, and `body` or `messages`."""
 
     def __init__(self, app: ASGIApp, settings: ApiSettings, metrics: Metrics) -> None:
         self._app, self._settings, self._metrics = app, settings, metrics
