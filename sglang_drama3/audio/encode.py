@@ -13,13 +13,15 @@ from typing import IO, Any, TypeVar
 
 import numpy as np
 
-from sglang_drama3.audio.effects import Resampler, Samples, Stretcher
+from sglang_drama3.audio.effects import Gain, Resampler, Samples, Stretcher, compand
 from sglang_drama3.audio.formats import WAV_HEADER_BYTES, Format, wav_header
 
 _Result = TypeVar("_Result")
+_Effect = Stretcher | Resampler | Gain
 
 _MEMORY_BYTES = 8 << 20  # a longer file moves to disk
 _BLOCK_BYTES = 1 << 20
+_INLINE_SAMPLES = 1 << 14  # cost the event loop about as much as a trip to a thread
 _NO_SAMPLES: Samples = np.empty(0, np.int16)
 
 # Not the loop's default pool: running streams must not wait behind new requests' references.
@@ -34,11 +36,19 @@ class Output:
     source_rate: int
     rate: int
     speed: float = 1.0
+    volume: float = 0.0  # dB
+    bit_rate: int = 0  # 0: the format's own
+
+    @property
+    def light(self) -> bool:
+        """Whether a short packet may be encoded on the event loop."""
+        return not self.format.codec and self.speed == 1.0
 
     @property
     def plain(self) -> bool:
         """Whether the model's samples go out as they are."""
-        return not self.format.codec and self.rate == self.source_rate and self.speed == 1.0
+        changed = self.rate != self.source_rate or self.volume or self.format.companding
+        return self.light and not changed
 
 
 class StreamEncoder:
@@ -48,21 +58,43 @@ class StreamEncoder:
         self._header = wav_header(output.rate, None) if output.format.name == "wav" else b""
         self._pipe = _Pipe()
         self._chain = None if output.plain else _Chain(output, self._pipe, live=True)
+        self._light = output.light
+        self._plain_samples = 0
+
+    @property
+    def samples(self) -> int:
+        """How many have been encoded, at the output's rate."""
+        return self._plain_samples if self._chain is None else self._chain.samples
 
     async def write(self, samples: Samples) -> bytes | memoryview:
         if self._chain is None:
+            self._plain_samples += len(samples)
             return self._after_header(samples.data.cast("B"))
-        await _in_pool(self._chain.write, samples, False)
-        return self._after_header(self._pipe.take())
+        return await self._run(len(samples), self._chain.write, samples, False)
+
+    async def pause(self) -> bytes | memoryview:
+        """What the effects hold back, for when no samples will follow soon. The file goes on."""
+        if self._chain is None:
+            return self._after_header(b"")
+        return await self._run(0, self._chain.pause)
 
     async def finish(self) -> bytes | memoryview:
-        if self._chain is not None:
-            await _in_pool(self._chain.write, _NO_SAMPLES, True)
-        return self._after_header(self._pipe.take())
+        if self._chain is None:
+            return self._after_header(b"")
+        return await self._run(0, self._chain.write, _NO_SAMPLES, True)
 
     def close(self) -> None:
-        if self._chain is not None:
+        if self._chain is not None and not self._light:
             _POOL.submit(self._chain.close)
+
+    async def _run(
+        self, samples: int, work: Callable[..., None], *arguments: Any
+    ) -> bytes | memoryview:
+        if self._light and samples <= _INLINE_SAMPLES:
+            work(*arguments)
+        else:
+            await _in_pool(work, *arguments)
+        return self._after_header(self._pipe.take())
 
     def _after_header(self, data: bytes | memoryview) -> bytes | memoryview:
         header, self._header = self._header, b""
@@ -79,6 +111,11 @@ class FileEncoder:
         self._header_bytes = WAV_HEADER_BYTES if output.format.name == "wav" else 0
         self._file.write(bytes(self._header_bytes))
         self.size = 0
+
+    @property
+    def samples(self) -> int:
+        """How many have been encoded, at the output's rate."""
+        return self._chain.samples
 
     async def write(self, samples: Samples) -> None:
         await self._run(self._output.plain, self._chain.write, samples, False)
@@ -132,39 +169,56 @@ class _Pipe:
 
 
 class _Chain:
-    """Tempo, then rate, then codec. Set up by its first `write`, which runs off the loop."""
+    """Tempo, rate, level, then codec. Set up by its first `write`, which may run off the loop."""
 
     def __init__(self, output: Output, sink: "IO[bytes] | _Pipe", live: bool) -> None:
         self._output, self._sink, self._live = output, sink, live
-        self._effects: list[Stretcher | Resampler] | None = None
+        self._effects: list[_Effect] | None = None
+        self.samples = 0
         self._compressor: _Compressor | None = None
         self._lock = threading.Lock()  # a cancelled request closes while a write still runs
 
     def write(self, samples: Samples, last: bool) -> None:
         with self._lock:
-            if self._effects is None:
-                self._effects = self._set_up()
-            for effect in self._effects:
-                samples = effect.process(samples, last)
-            if self._compressor is None:
-                self._sink.write(samples.data.cast("B") if len(samples) else b"")
-            else:
-                self._compressor.write(samples, last)
+            self._encode(self._apply_effects(samples, last), last)
+
+    def pause(self) -> None:
+        with self._lock:
+            self._encode(self._apply_effects(_NO_SAMPLES, True), False)
+            self._effects = None
 
     def close(self) -> None:
         with self._lock:
             if self._compressor is not None:
                 self._compressor.close()
 
-    def _set_up(self) -> list[Stretcher | Resampler]:
+    def _apply_effects(self, samples: Samples, last: bool) -> Samples:
+        if self._effects is None:
+            self._effects = self._set_up()
+        for effect in self._effects:
+            samples = effect.process(samples, last)
+        return samples
+
+    def _encode(self, samples: Samples, last: bool) -> None:
+        self.samples += len(samples)
+        if self._output.format.codec:
+            if self._compressor is None:
+                self._compressor = _Compressor(self._output, self._sink, self._live)
+            self._compressor.write(samples, last)
+        elif law := self._output.format.companding:
+            self._sink.write(compand(samples, law))
+        elif len(samples):
+            self._sink.write(samples.data.cast("B"))
+
+    def _set_up(self) -> list[_Effect]:
         output = self._output
-        effects: list[Stretcher | Resampler] = []
+        effects: list[_Effect] = []
         if output.speed != 1.0:
             effects.append(Stretcher(output.source_rate, output.speed))
         if output.rate != output.source_rate:
             effects.append(Resampler(output.source_rate, output.rate))
-        if output.format.codec:
-            self._compressor = _Compressor(output, self._sink, self._live)
+        if output.volume:
+            effects.append(Gain(output.volume))
         return effects
 
 
@@ -191,7 +245,9 @@ class _Compressor:
         )
         assert isinstance(stream, av.AudioStream)
         stream.codec_context.thread_count = 1
-        if output.format.bit_rate:
+        if output.bit_rate:
+            stream.bit_rate = output.bit_rate
+        elif output.format.bit_rate:
             stream.bit_rate = min(output.format.bit_rate, 4 * output.rate // 16000 * 16000)
         self._stream = stream
         self._container.start_encoding()

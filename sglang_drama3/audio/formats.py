@@ -4,7 +4,7 @@ import struct
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-FormatName: TypeAlias = Literal["wav", "pcm", "mp3", "opus", "flac", "aac"]
+FormatName: TypeAlias = Literal["wav", "pcm", "mp3", "opus", "flac", "aac", "ulaw", "alaw"]
 
 WAV_HEADER_BYTES = 44
 _UNKNOWN_SIZE = 0xFFFFFFFF
@@ -19,6 +19,12 @@ class Format:
     codec: str = ""
     bit_rate: int = 0  # the most; low sample rates get less
     rates: tuple[int, ...] = ()  # empty: any
+    companding: str = ""  # libsndfile's name for a G.711 law
+
+    @property
+    def bits(self) -> int:
+        """Of a sample."""
+        return 8 if self.companding else 16
 
     def nearest_rate(self, rate: int) -> int:
         """The lowest rate of this format that loses nothing of `rate`."""
@@ -36,8 +42,11 @@ FORMATS: dict[FormatName, Format] = {
         Format("opus", "audio/opus", "ogg", "libopus", 64_000, (8000, 12000, 16000, 24000, 48000)),
         Format("flac", "audio/flac", "flac", "flac"),
         Format("aac", "audio/aac", "adts", "aac", 96_000, _MPEG_RATES),
+        Format("ulaw", "audio/basic", rates=(8000,), companding="ULAW"),
+        Format("alaw", "audio/x-alaw-basic", rates=(8000,), companding="ALAW"),
     )
 }
+FORMAT_SPELLINGS = {"mulaw": "ulaw", "ulaw_8000": "ulaw", "alaw_8000": "alaw"}
 
 
 def wav_header(rate: int, data_bytes: int | None) -> bytes:

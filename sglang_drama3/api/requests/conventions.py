@@ -1,20 +1,32 @@
 """What a request means by the fields that it leaves out. That depends on whose client sent it."""
 
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 
 from sglang_drama3.api.requests.models import SpeechRequest
+from sglang_drama3.api.settings import ApiSettings
 from sglang_drama3.audio.encode import Output
 from sglang_drama3.audio.formats import FORMATS, FormatName
 from sglang_drama3.errors import RequestError
 
 Delivery: TypeAlias = Literal["whole", "stream", "sse"]
+_Request = TypeVar("_Request", bound=SpeechRequest)
 
 OPENAI_MODELS = ("tts-1", "tts-1-hd", "gpt-4o-mini-tts")
 OPENAI_VOICES = frozenset(
     {"alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"}
     | {"marin", "nova", "onyx", "sage", "shimmer", "verse"}
 )
+# Names that clients send unless told otherwise. The last is a voice of Fish's hosted service, which
+# LiveKit's plugin names.
+STAND_IN_VOICES = OPENAI_VOICES | {"933563129e564b19a115bedd57b7406a"}
 _OPENAI_PCM_RATE = 24_000
+
+
+def assume(request: _Request, settings: ApiSettings) -> _Request:
+    """With `api.openai_conventions`, a request is read as if it named one of OpenAI's models."""
+    if settings.openai_conventions:
+        return request.model_copy(update={"model": OPENAI_MODELS[0]})
+    return request
 
 
 def is_openai(request: SpeechRequest) -> bool:
@@ -41,7 +53,7 @@ def output(request: SpeechRequest, source_rate: int, default: FormatName) -> Out
     rate = request.sample_rate
     if rate is None:
         uncompressed_openai = not chosen.codec and is_openai(request)
-        rate = _OPENAI_PCM_RATE if uncompressed_openai else chosen.nearest_rate(source_rate)
+        rate = chosen.nearest_rate(_OPENAI_PCM_RATE if uncompressed_openai else source_rate)
     elif chosen.nearest_rate(rate) != rate:
         rates = ", ".join(map(str, chosen.rates))
         raise RequestError("sample_rate", f"{chosen.name} can carry only {rates} Hz")

@@ -59,7 +59,6 @@ def test_pipecats_request_gives_24_khz_pcm(client):
         create = api.audio.speech.with_streaming_response.create
         with create(input=LINE, instructions="Be warm.", speed=1.0, **request) as reply:
             assert len(reply.read()) / 2 == pytest.approx(24000 * seconds(client, reply), abs=1)
-    assert reply.headers["x-ignored-fields"] == "instructions"
 
 
 def test_an_explicit_rate_wins_over_openais(client):

@@ -165,6 +165,22 @@ def test_lossy_formats_take_each_of_their_rates_and_name_them(scripted, name):
     assert "24000" in assert_refused(refusal, "sample_rate")
 
 
+@pytest.mark.parametrize("law", ["ulaw", "alaw"])
+@pytest.mark.parametrize("fields", [{}, {"stream": True}, {"model": "tts-1"}])
+def test_telephony_is_a_byte_a_sample_at_8_khz(scripted, law, fields):
+    reply = speak(scripted.client, response_format=law, **fields)
+    assert reply.headers["x-sample-rate"] == "8000"
+    raw = {"samplerate": 8000, "channels": 1, "format": "RAW", "subtype": law.upper()}
+    samples, _ = soundfile.read(io.BytesIO(reply.content), dtype="int16", **raw)
+    assert len(samples) == len(reply.content) == round(24 * FRAME * 8000 / RATE)
+    assert np.abs(samples - soxr.resample(tone(24).astype(float), RATE, 8000)).max() < 140
+
+
+def test_telephony_takes_no_other_rate(scripted):
+    reply = speak(scripted.client, response_format="ulaw", sample_rate=16000)
+    assert "8000" in assert_refused(reply, "sample_rate")
+
+
 @pytest.mark.parametrize("speed", [0.5, 1.5])
 def test_speed_changes_the_length_and_not_the_spectrum(client, speed):
     def centroid(samples):

@@ -57,10 +57,10 @@ def spoken(client, fragments, **config):
 
 
 def test_a_session_follows_sglang_omnis_protocol(client):
-    config = {"stream_audio": True, "max_new_tokens": 4, "language": "en"}
+    config = {"stream_audio": True, "max_new_tokens": 4, "user": "anna"}
     with session(client, session=config) as socket:
         assert socket.configured["response_format"] == "pcm"
-        assert socket.configured["ignored_fields"] == ["language"]
+        assert socket.configured["ignored_fields"] == ["user"]
         send(socket, "input.text", text="First one. And the")
         start, *audio, done = until(socket, "audio.done")
         assert (start["sentence_text"], start["sample_rate"]) == ("First one.", 44100)
