@@ -1,4 +1,4 @@
-"""What the front end asks of the pipeline: one take, or one clip to encode.
+"""What the front end asks of the pipeline: one take, one clip to encode or codes to decode.
 
 A *row* is `[token, c0, ..., c9]`; a *frame* is an audio row's ten codes; a *take* is one run of
 the model from a prompt to end-of-speech or a frame cap.
@@ -53,6 +53,8 @@ class TakeRequest:
     # samples, so that the take's audio joins them without a seam.
     lead_in: Codes | None = None
     lane: Lane = "live"
+    # The audio that the listener has yet to play before this take's first frame.
+    ahead_s: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +84,12 @@ class Backend(Protocol):
 
     async def encode(self, samples: NDArray[np.float32]) -> Codes:
         """Turns mono samples in -1..1, at the codec's rate, into codes."""
+        ...
+
+    async def decode(
+        self, codes: Codes, lead_in: Codes | None = None, lane: Lane = "bulk"
+    ) -> NDArray[np.int16]:
+        """The samples of these frames, as they sound after `lead_in`."""
         ...
 
     async def stats(self) -> dict[str, float]:

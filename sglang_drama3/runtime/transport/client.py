@@ -13,7 +13,7 @@ from sglang_omni.proto import OmniRequest, StreamMessage
 
 from sglang_drama3.errors import BackendError
 from sglang_drama3.runtime.transport import wire
-from sglang_drama3.takes import AudioPacket, Codes, TakeEnd, TakeRequest
+from sglang_drama3.takes import AudioPacket, Codes, Lane, TakeEnd, TakeRequest
 
 _STATS_TIMEOUT_S = 5.0
 _CRASH = "scheduler crashed"  # how a stage fails its requests when its thread has raised
@@ -36,6 +36,17 @@ class PipelineBackend:
         params = {"samples": wire.pack_array(samples.astype(np.float32, copy=False))}
         async with self._request(params, wire.VOCODER_STAGE) as replies:
             return wire.unpack_array(await self._result(await replies.get()))
+
+    async def decode(
+        self, codes: Codes, lead_in: Codes | None = None, lane: Lane = "bulk"
+    ) -> NDArray[np.int16]:
+        parts = [np.empty(0, np.int16)]
+        params = wire.pack_decode(codes, lead_in, lane)
+        async with self._request(params, wire.VOCODER_STAGE) as replies:
+            while isinstance(message := await replies.get(), StreamMessage):
+                parts.append(wire.unpack_array(message.chunk[1]))
+        await self._result(message)
+        return np.concatenate(parts)
 
     async def stats(self) -> dict[str, float]:
         try:

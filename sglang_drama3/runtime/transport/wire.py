@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sglang_drama3.errors import BackendError, OverloadedError, RequestError
-from sglang_drama3.takes import Prompt, Sampling, TakeRequest
+from sglang_drama3.takes import Codes, Lane, Prompt, Sampling, TakeRequest
 
 ENGINE_STAGE = "tts_engine"
 VOCODER_STAGE = "vocoder"
@@ -38,7 +38,8 @@ def pack_take(take: TakeRequest) -> dict[str, Any]:
         "max_frames": min(int(take.max_frames), 2**31 - 1),
         "stream": bool(take.stream),
         "lane": take.lane,
-        "lead_in": None if take.lead_in is None else pack_array(take.lead_in.astype(np.int32)),
+        "ahead_s": float(take.ahead_s),
+        "lead_in": _pack_lead_in(take.lead_in),
     }
 
 
@@ -48,9 +49,27 @@ def unpack_take(packed: dict[str, Any]) -> TakeRequest:
         sampling=Sampling(*packed["sampling"]),
         max_frames=packed["max_frames"],
         stream=packed["stream"],
-        lead_in=None if packed["lead_in"] is None else unpack_array(packed["lead_in"]),
+        lead_in=_unpack_lead_in(packed["lead_in"]),
         lane=packed["lane"],
+        ahead_s=packed["ahead_s"],
     )
+
+
+def pack_decode(codes: Codes, lead_in: Codes | None, lane: Lane) -> dict[str, Any]:
+    packed = pack_array(codes.astype(np.int32))
+    return {"codes": packed, "lead_in": _pack_lead_in(lead_in), "lane": lane}
+
+
+def unpack_decode(packed: dict[str, Any]) -> tuple[Codes, Codes | None, Lane]:
+    return unpack_array(packed["codes"]), _unpack_lead_in(packed["lead_in"]), packed["lane"]
+
+
+def _pack_lead_in(codes: Codes | None) -> list[Any] | None:
+    return None if codes is None else pack_array(codes.astype(np.int32))
+
+
+def _unpack_lead_in(packed: list[Any] | None) -> Codes | None:
+    return None if packed is None else unpack_array(packed)
 
 
 def pack_error(error: Exception) -> str:
