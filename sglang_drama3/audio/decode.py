@@ -1,6 +1,8 @@
 """Decodes a reference clip, whatever its container, rate, depth and channel count."""
 
 import io
+import math
+import wave
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -23,6 +25,7 @@ _MAX_CHANNELS = 16
 _MIN_SWING = 2e-4  # peak to peak; the dither of 16-bit silence stays below it
 _MAX_PEAK = 4.0  # lossy decoders overshoot 1; integers stored as floats go far beyond
 _BLOCK_FRAMES = 1 << 16
+_PLAIN_HEADER_BYTES = 1024
 _SNDFILE_MAGIC = (b"RIFF", b"RIFX", b"RF64", b"fLaC", b"FORM")
 _UNKNOWN_FRAMES = 1 << 40
 # Not FFmpeg's playlist formats, which would open the files and URLs that they name.
@@ -50,13 +53,16 @@ def decode(
             runs[-1][1].append(block)
     if seconds < _MIN_SECONDS:
         raise RequestError(field, f"the clip is too short: {seconds:.3f} s")
-    clips = [(rate, np.concatenate(parts)) for rate, parts in runs]
+    clips = [(rate, _joined(parts)) for rate, parts in runs]
     _check_level([clip for _, clip in clips], field)
-    samples = np.concatenate([_resample(clip, rate, sample_rate) for rate, clip in clips])
+    samples = _joined([_resample(clip, rate, sample_rate) for rate, clip in clips])
     return np.clip(samples, -1.0, 1.0, out=samples)
 
 
 def _blocks(data: bytes, field: str, max_seconds: float) -> Generator[_Block, None, None]:
+    if plain := _plain_wav(data, field, max_seconds):
+        yield plain
+        return
     file = _open_lossless(_after_id3(data))
     if file is None:
         yield from _ffmpeg_blocks(data, field)
@@ -69,6 +75,25 @@ def _blocks(data: bytes, field: str, max_seconds: float) -> Generator[_Block, No
                 yield file.samplerate, _mono(block.T)
         except soundfile.SoundFileError:
             raise RequestError(field, "the audio file is damaged or cut short") from None
+
+
+def _plain_wav(data: bytes, field: str, max_seconds: float) -> _Block | None:
+    """A whole 16-bit mono WAV, as most clips are.
+
+    libsndfile gives the same samples, but it reads through some fifty calls back into Python, and
+    each takes the GIL from the event loop.
+    """
+    try:
+        with wave.open(header := io.BytesIO(data[:_PLAIN_HEADER_BYTES])) as file:
+            channels, width, rate, frames, *_ = file.getparams()
+            start = header.tell()
+    except (wave.Error, EOFError, RuntimeError):
+        return None
+    if (channels, width) != (1, 2) or not 0 < frames <= (len(data) - start) // 2:
+        return None
+    _check_layout(rate, channels, field)
+    _check_length(frames / rate, field, max_seconds)
+    return rate, np.multiply(np.frombuffer(data, "<i2", frames, start), 2**-15, dtype=np.float32)
 
 
 def _after_id3(data: bytes) -> bytes:
@@ -149,6 +174,10 @@ def _mono(planes: NDArray[np.float32]) -> NDArray[np.float32]:
         return sum(planes[1:], start=planes[0]) / np.float32(len(planes))
 
 
+def _joined(parts: list[NDArray[np.float32]]) -> NDArray[np.float32]:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
 def _resample(samples: NDArray[np.float32], source_rate: int, rate: int) -> NDArray[np.float32]:
     if source_rate == rate:
         return samples
@@ -170,10 +199,10 @@ def _check_length(seconds: float, field: str, max_seconds: float) -> None:
 
 
 def _check_level(clips: list[NDArray[np.float32]], field: str) -> None:
-    if not all(np.isfinite(clip).all() for clip in clips):
+    ends = [float(end) for clip in clips if len(clip) for end in (clip.min(), clip.max())]
+    if not all(map(math.isfinite, ends)):
         raise RequestError(field, "the clip has samples that are NaN or infinite")
-    low = min(float(clip.min(initial=np.inf)) for clip in clips)
-    high = max(float(clip.max(initial=-np.inf)) for clip in clips)
+    low, high = min(ends), max(ends)
     if max(-low, high) > _MAX_PEAK:
         raise RequestError(field, f"samples reach {max(-low, high):.3g}; scale them to -1..1")
     if high - low < _MIN_SWING:

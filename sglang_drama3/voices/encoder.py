@@ -6,23 +6,25 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sglang_drama3.codec.config import WEIGHTS_FILE
-from sglang_drama3.errors import CheckpointError
+from sglang_drama3.errors import CheckpointError, RequestError
 from sglang_drama3.takes import Backend, Codes
+from sglang_drama3.voices.sharing import SharedWork
 
 Samples = NDArray[np.float32]
 # (file content, field to blame) -> mono samples at the codec's rate. Raises RequestError.
 Decode = Callable[[bytes, str], Samples]
 
-_INLINE_HASH_BYTES = 256 << 10
+_INLINE_HASH_BYTES = 512 << 10  # hashed in about the time that a thread takes to wake and report
 _BLOCK, _BLOCKS, _TAIL = 1 << 14, 64, 1 << 18
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, weakref_slot=True)
 class LoadedClip:
     """An audio file that has passed the decoder's checks. It holds codes or samples."""
 
@@ -39,7 +41,9 @@ class ClipEncoder:
         self.codec = codec
         self._backend, self._decode, self._max_clips = backend, decode, max_clips
         self._encoded: OrderedDict[str, LoadedClip] = OrderedDict()
-        self._encoding: dict[str, asyncio.Task[Codes]] = {}
+        self._decoded: WeakValueDictionary[str, LoadedClip] = WeakValueDictionary()  # in use
+        self._decoding: SharedWork[Samples] = SharedWork()
+        self._encoding: SharedWork[Codes] = SharedWork()
 
     async def key(self, data: bytes) -> str:
         digest = hashlib.sha256(self.codec.encode())
@@ -59,26 +63,25 @@ class ClipEncoder:
         if key in self._encoded and not need_samples:
             self._encoded.move_to_end(key)
             return self._encoded[key]
-        samples = await asyncio.to_thread(self._decode, data, field)
-        return LoadedClip(key, len(samples), samples=samples)
+        if clip := self._decoded.get(key):
+            return clip
+        run = asyncio.get_running_loop().run_in_executor
+        try:
+            samples = await self._decoding.result(key, lambda: run(None, self._decode, data, field))
+        except RequestError as error:  # it may blame the field of another caller
+            raise RequestError(field, str(error).removeprefix(f"{error.field}: ")) from None
+        return self._decoded.setdefault(key, LoadedClip(key, len(samples), samples=samples))
 
     async def encode(self, clip: LoadedClip) -> Codes:
-        """Callers that ask for one clip together share the work, and may leave at any time."""
+        """Callers that ask for one clip together share the work, which ends if they all leave."""
         clip = self._encoded.get(clip.key, clip)
         if clip.codes is not None:
             return clip.codes
-        if clip.key not in self._encoding:
-            task = self._encoding[clip.key] = asyncio.create_task(self._encode(clip))
-            # Every caller may be gone by the time it fails.
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        return await asyncio.shield(self._encoding[clip.key])
+        return await self._encoding.result(clip.key, lambda: self._encode(clip))
 
     async def _encode(self, clip: LoadedClip) -> Codes:
         assert clip.samples is not None
-        try:
-            codes = await self._backend.encode(clip.samples)
-        finally:
-            del self._encoding[clip.key]
+        codes = await self._backend.encode(clip.samples)
         self._encoded[clip.key] = LoadedClip(clip.key, clip.length, codes)
         if len(self._encoded) > self._max_clips:
             self._encoded.popitem(last=False)
