@@ -3,7 +3,9 @@
 import contextlib
 import gc
 import logging
+import math
 import queue
+import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -25,12 +27,14 @@ logger = logging.getLogger(__name__)
 
 _GATHER_S = 0.002  # the longest wait for the rest of a step's packets, which an abort may drop
 _REMEMBERED_ABORTS = 1024
+_DECODE_SLACK_S = 0.5  # given codes must not go before the packets of listeners about to run dry
 
 
 class _Packet(NamedTuple):
     codes: Codes
     due: float  # when the listener needs it, on the monotonic clock
-    lead_in: bool
+    lead_in: bool = False
+    release: bool = False  # its take has yielded: no codes, and the decoder's stream goes back
 
 
 @dataclass(slots=True)
@@ -122,8 +126,11 @@ class VocoderScheduler:
         if message.type == "stream_chunk":
             stream = self._ready[request_id] = self._streams.setdefault(request_id, _Stream())
             self._more_coming = data.metadata.get("more", False)
-            lead_in = data.metadata.get("lead_in", False)
-            stream.packets.append(_Packet(data.data.numpy(), data.metadata["due"], lead_in))
+            marks = data.metadata.get("lead_in", False), data.metadata.get("release", False)
+            stream.packets.append(_Packet(data.data.numpy(), data.metadata["due"], *marks))
+            self._settle(request_id)
+        elif message.type == "new_request" and "codes" in data.request.params:
+            self._open_decode(request_id, data)
         elif message.type == "new_request" and "samples" in data.request.params:
             future = self._encodes[request_id] = self._encode_thread.submit(self._encode, data)
             future.add_done_callback(lambda _: self._encodes.pop(request_id))
@@ -135,6 +142,15 @@ class VocoderScheduler:
             self._close(request_id)
             if (encode := self._encodes.get(request_id)) is not None:
                 encode.cancel()
+
+    def _open_decode(self, request_id: str, payload: StagePayload) -> None:
+        """Given codes are a stream whose packets have all come. Bulk takes what room is left."""
+        codes, lead_in, lane = wire.unpack_decode(payload.request.params)
+        due = time.monotonic() + _DECODE_SLACK_S if lane == "live" else math.inf
+        stream = self._ready[request_id] = self._streams[request_id] = _Stream(end=payload)
+        if lead_in is not None and lead_in.size:
+            stream.packets.append(_Packet(lead_in, due, lead_in=True))
+        stream.packets.append(_Packet(codes, due))
 
     def _next_batch(self) -> list[tuple[str, _Packet]]:
         """The most urgent packets, one a stream. A stream waits if the decoder has no room."""
@@ -180,6 +196,9 @@ class VocoderScheduler:
 
     def _settle(self, request_id: str) -> None:
         stream = self._streams[request_id]
+        while stream.packets and stream.packets[0].release:
+            stream.packets.popleft()
+            self._release(stream)
         if stream.packets:
             return
         self._ready.pop(request_id, None)
@@ -189,9 +208,13 @@ class VocoderScheduler:
 
     def _close(self, request_id: str) -> None:
         self._ready.pop(request_id, None)
-        stream = self._streams.pop(request_id, None)
-        if stream is not None and stream.handle is not None:
+        if (stream := self._streams.pop(request_id, None)) is not None:
+            self._release(stream)
+
+    def _release(self, stream: _Stream) -> None:
+        if stream.handle is not None:
             self._decoder.close(stream.handle)
+            stream.handle = None
 
     def _encode(self, payload: StagePayload) -> None:
         """Runs on the encode thread. A failure, such as lack of memory, fails this clip alone."""

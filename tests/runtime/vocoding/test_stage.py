@@ -13,6 +13,7 @@ from sglang_omni.scheduling.message import IncomingMessage
 from sglang_drama3.codec.decoder import StreamDecoder
 from sglang_drama3.runtime.transport import wire
 from sglang_drama3.runtime.vocoding.stage import VocoderScheduler
+from tests.codec.helpers import assert_same_samples
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +39,10 @@ def output(vocoder):
     while vocoder.turn():
         pass
     return [vocoder.outbox.get() for _ in range(vocoder.outbox.qsize())]
+
+
+def audio_of(messages):
+    return np.concatenate([wire.unpack_array(message.data[1]) for message in messages])
 
 
 def order(messages):
@@ -95,6 +100,33 @@ def test_a_lead_in_is_silent_and_leaves_no_seam(decoder):
             audio[message.request_id].append(wire.unpack_array(message.data[1]))
     whole, joined = (np.concatenate(parts).astype(int) for parts in audio.values())
     assert len(joined) == 3 * 2048 and np.abs(whole[17 * 2048 :] - joined).max() <= 1
+
+
+def test_a_take_that_yields_gives_its_stream_back_and_resumes_without_a_seam(decoder):
+    vocoder, frames = VocoderScheduler(decoder, None, 1, 64), codes(2, 9)
+    send(vocoder, "bulk", frames[:, :5], 1.0)
+    send(vocoder, "bulk", codes(0, 1), 1.0, release=True)
+    send(vocoder, "live", frames, 2.0)
+    send_payload(vocoder, "live")
+    _, whole, _ = messages = output(vocoder)
+    assert order(messages) == ["bulk:stream", "live:stream", "live:result"]
+    assert decoder.open_streams == 0
+    send(vocoder, "bulk", frames[:, :5], lead_in=True)
+    send(vocoder, "bulk", frames[:, 5:])
+    send_payload(vocoder, "bulk")
+    rest, _ = output(vocoder)
+    assert_same_samples(audio_of([rest]), audio_of([whole])[5 * 2048 :])
+
+
+def test_given_codes_are_decoded_behind_their_lead_in_and_after_live_packets(decoder):
+    vocoder, frames = VocoderScheduler(decoder, None, 4, 8), codes(3, 14)
+    given = {"codes": wire.pack_array(frames[:, 4:]), "lead_in": wire.pack_array(frames[:, :4])}
+    send_payload(vocoder, "given", given | {"lane": "bulk"})
+    send(vocoder, "take", frames)
+    send_payload(vocoder, "take")
+    messages = output(vocoder)
+    assert order(messages)[2:] == ["take:result", "given:stream", "given:stream", "given:result"]
+    assert_same_samples(audio_of(messages[3:5]), audio_of(messages[:2])[4 * 2048 :])
 
 
 def test_a_slow_or_failing_encode_holds_up_no_stream(decoder):
