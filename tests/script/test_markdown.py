@@ -1,0 +1,72 @@
+import pytest
+
+from sglang_drama3.script.markdown import plain_text
+from sglang_drama3.script.sentences import SentenceSplitter
+from tests.script.texts import sentences_of
+
+SPOKEN = {
+    "## Tea ##\nBoil it": ["Tea", "Boil it"],
+    "Tea\n===\nBoil it": ["Tea", "Boil it"],
+    "**Warm it. Then** *pour*, __now__ ~~or not~~.": ["Warm it.", "Then pour, now or not."],
+    "中文**粗体**。**你好。**世界": ["中文粗体。", "你好。", "世界"],
+    "- [ ] milk\n- [x] **tea**\n  * green\n2) two": ["milk", "tea", "green", "2. two"],
+    "> One\n> line.\n>\n> > Two.": ["One line.", "Two."],
+    "One\n\n---\n\n* * *\n\nTwo 😊": ["One", "Two 😊"],
+    "| Tea | Cups |\n|:--|--:|\n| Green | `2` |": ["Tea, Cups", "Green, 2"],
+    'Read [the *notes*](https://a.org/b_(c) "d"). Then ![a cup](c.png).': [
+        "Read the notes.",
+        "Then a cup.",
+    ],
+    "At <https://a.org/b_c_d>.": ["At https://a.org/b_c_d."],
+    "Run `a*b*c`:\n```sh\nx = *y*\n```\nDone": ["Run a*b*c:", "x = *y*", "Done"],
+    "So[^1] it is.\n\n[^1]: A note.": ["So it is.", "A note."],
+    "Tea &amp; \\*milk\\*<br>Then <b>sugar</b><!-- no -->": ["Tea & *milk*", "Then sugar"],
+}
+KEPT = [
+    "[whispers] Come here [laughs] (slowly). [audio tokens: 40]",
+    "<soft>Come here.</soft>",
+    "<|speaker:1|> Ask <|phoneme_start|>SH IH0 V<|phoneme_end|> now.",
+    "In C# my_long_name is 2*3*4 or 5 * 3, for ~5 min, if a<b.",
+    "-5 degrees is #1.",
+]
+
+
+@pytest.mark.parametrize("source", SPOKEN)
+def test_marks_are_dropped(source):
+    assert sentences_of(source, 1, markdown=True) == SPOKEN[source]
+    assert sentences_of(plain_text(source), 1000) == SPOKEN[source]
+
+
+@pytest.mark.parametrize("text", KEPT)
+def test_our_cues_and_plain_words_stay(text):
+    assert plain_text(text) == text
+    assert sentences_of(text, 1, markdown=True) == [text]
+
+
+def test_a_whole_text_has_its_reference_links_read():
+    source = "[sad] See [the notes][1].\n\n[1]: https://a.org/notes"
+    assert plain_text(source) == "[sad] See the notes."
+
+
+def test_blocks_are_one_blank_line_apart():
+    source = "# Tea\n\n\n- Boil\n- Pour\n\n---\n"
+    assert plain_text(source) == "Tea\n\nBoil\n\nPour"
+
+
+def test_a_turn_may_open_with_a_block():
+    assert sentences_of("<|speaker:1|># Tea\nGo", 1, markdown=True) == [
+        "<|speaker:1|> Tea",
+        "<|speaker:1|> Go",
+    ]
+
+
+def test_marks_alone_say_nothing():
+    assert plain_text("---\n\n* * *\n") == ""
+
+
+def test_open_emphasis_holds_nothing_back():
+    assert SentenceSplitter(300, markdown=True).feed("**Warm it. T") == ["Warm it."]
+
+
+def test_the_default_is_plain():
+    assert sentences_of("**Tea** [a](b)", 1) == ["**Tea** [a](b)"]
