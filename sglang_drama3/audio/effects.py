@@ -19,12 +19,13 @@ _LONGEST_PERIOD = 441  # of the usual rates; at others, starting anew costs less
 
 
 class Stretcher:
-    """Changes the tempo and keeps the pitch."""
+    """Changes the tempo and keeps the pitch. The length is exact, so that timings add up."""
 
     def __init__(self, rate: int, speed: float) -> None:
         import av
 
-        self._rate, self._position = rate, 0
+        self._rate, self._speed = rate, speed
+        self._position = self._given = 0
         self._graph = av.filter.Graph()
         self._graph.threads = 1
         tempos = [speed] if _SLOWEST_TEMPO <= speed <= _FASTEST_TEMPO else [speed**0.5] * 2
@@ -46,7 +47,17 @@ class Stretcher:
             self._graph.push(frame)
         if last:
             self._graph.push(None)
-        parts = [samples[:0]]
+        stretched = self._pull()
+        if last:  # atempo ends up to 75 ms early, or 12 ms late
+            owed = max(0, round(self._position / self._speed) - self._given)
+            stretched = np.pad(stretched[:owed], (0, max(0, owed - len(stretched))))
+        self._given += len(stretched)
+        return stretched
+
+    def _pull(self) -> Samples:
+        import av
+
+        parts = [np.empty(0, np.int16)]
         while True:
             try:
                 stretched = self._graph.pull()

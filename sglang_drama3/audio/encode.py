@@ -59,16 +59,9 @@ class StreamEncoder:
         self._pipe = _Pipe()
         self._chain = None if output.plain else _Chain(output, self._pipe, live=True)
         self._light = output.light
-        self._plain_samples = 0
-
-    @property
-    def samples(self) -> int:
-        """How many have been encoded, at the output's rate."""
-        return self._plain_samples if self._chain is None else self._chain.samples
 
     async def write(self, samples: Samples) -> bytes | memoryview:
         if self._chain is None:
-            self._plain_samples += len(samples)
             return self._after_header(samples.data.cast("B"))
         return await self._run(len(samples), self._chain.write, samples, False)
 
@@ -111,11 +104,6 @@ class FileEncoder:
         self._header_bytes = WAV_HEADER_BYTES if output.format.name == "wav" else 0
         self._file.write(bytes(self._header_bytes))
         self.size = 0
-
-    @property
-    def samples(self) -> int:
-        """How many have been encoded, at the output's rate."""
-        return self._chain.samples
 
     async def write(self, samples: Samples) -> None:
         await self._run(self._output.plain, self._chain.write, samples, False)
@@ -174,7 +162,6 @@ class _Chain:
     def __init__(self, output: Output, sink: "IO[bytes] | _Pipe", live: bool) -> None:
         self._output, self._sink, self._live = output, sink, live
         self._effects: list[_Effect] | None = None
-        self.samples = 0
         self._compressor: _Compressor | None = None
         self._lock = threading.Lock()  # a cancelled request closes while a write still runs
 
@@ -200,7 +187,6 @@ class _Chain:
         return samples
 
     def _encode(self, samples: Samples, last: bool) -> None:
-        self.samples += len(samples)
         if self._output.format.codec:
             if self._compressor is None:
                 self._compressor = _Compressor(self._output, self._sink, self._live)

@@ -8,7 +8,7 @@ import pytest
 import soxr
 
 from sglang_drama3.audio import encode
-from sglang_drama3.audio.effects import Resampler, compand
+from sglang_drama3.audio.effects import Resampler, Stretcher, compand
 from sglang_drama3.audio.encode import Output, StreamEncoder
 from sglang_drama3.audio.formats import FORMATS
 
@@ -27,13 +27,22 @@ def test_resampling_holds_back_little_and_equals_one_pass(rate):
     assert np.abs(np.concatenate(parts) - soxr.resample(NOISE.astype("f4"), RATE, rate)).max() < 1
 
 
+@pytest.mark.parametrize("speed", [0.25, 0.8, 1.1, 4])
+@pytest.mark.parametrize("frames", [0, 1, 40])
+def test_a_stretched_take_has_exactly_the_length_that_its_timings_say(speed, frames):
+    stretcher = Stretcher(RATE, speed)
+    parts = [stretcher.process(part, False) for part in NOISE.reshape(-1, FRAME)[:frames]]
+    parts.append(stretcher.process(NOISE[:0], True))
+    assert sum(map(len, parts)) == round(frames * FRAME / speed)
+
+
 async def test_a_streams_short_packets_need_no_thread(monkeypatch):
     monkeypatch.setattr(encode, "_POOL", None)
     monkeypatch.setattr(encode, "_in_pool", None)
     encoder = StreamEncoder(Output(FORMATS["pcm"], RATE, 24000))
     data = await encoder.write(NOISE[: 2 * FRAME]) + await encoder.finish()
     encoder.close()
-    assert len(data) == 2 * encoder.samples == 2 * round(2 * FRAME * 24000 / RATE)
+    assert len(data) == 2 * round(2 * FRAME * 24000 / RATE)
 
 
 @pytest.mark.parametrize("speed", [1, 1.5])
