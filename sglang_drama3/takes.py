@@ -93,5 +93,8 @@ class Backend(Protocol):
         ...
 
     async def stats(self) -> dict[str, float]:
-        """Gauges and counters of the engine and the vocoder, by name."""
+        """Gauges and counters of the engine and the vocoder, by name.
+
+        Labels follow a name, as in `yields_total,lane=bulk`.
+        """
         ...

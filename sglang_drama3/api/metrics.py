@@ -14,7 +14,7 @@ from prometheus_client import (
     ProcessCollector,
     generate_latest,
 )
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 
 from sglang_drama3.errors import BackendError
 from sglang_drama3.script.outcome import GuardEvent, Outcome
@@ -109,9 +109,24 @@ class Metrics:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        for name, value in self._stats.items():
-            family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            yield family(_PREFIX + name, "Reported by the pipeline.", value=value)
+        families: dict[tuple[str, str], Metric] = {}
+        for key, value in self._stats.items():
+            sample, *labels = (_PREFIX + key).split(",")
+            name, _, suffix = sample.rpartition("_")
+            if suffix == "total":
+                kind = "counter"
+            elif suffix == "bucket" or (
+                suffix in ("count", "sum") and (name, "histogram") in families
+            ):
+                kind = "histogram"
+            else:
+                name, kind = sample, "gauge"
+            if (name, kind) not in families:
+                families[name, kind] = Metric(name, "Reported by the pipeline.", kind)
+            families[name, kind].add_sample(
+                sample, dict(label.split("=") for label in labels), value
+            )
+        yield from families.values()
 
     def _counter(self, name: str, text: str, *labels: str) -> Counter:
         return Counter(_PREFIX + name, text, labels, registry=self._registry)

@@ -18,6 +18,7 @@ from sglang_drama3.api.settings import ApiSettings
 from sglang_drama3.hub import DEFAULT_MODEL
 from sglang_drama3.runtime.hook import call_when_imported
 from sglang_drama3.runtime.scheduling.admission import AdmissionPolicy
+from sglang_drama3.runtime.scheduling.lanes import LanePolicy
 from sglang_drama3.runtime.scheduling.pacing import PacketPolicy
 from sglang_drama3.runtime.transport.wire import ENGINE_STAGE, VOCODER_STAGE
 
@@ -57,6 +58,7 @@ class Drama3EngineFactoryArgs(FactoryArgs):
         "reserved_bytes",
         "chunks",
         "admission",
+        "lanes",
     )
 
     state_dtype: Literal["bfloat16", "float32"] | None = None
@@ -64,6 +66,7 @@ class Drama3EngineFactoryArgs(FactoryArgs):
     reserved_bytes: int | None = None
     chunks: PacketPolicy = PacketPolicy()
     admission: AdmissionPolicy = AdmissionPolicy()
+    lanes: LanePolicy = LanePolicy()
 
     @field_validator("reserved_bytes", mode="before")
     @classmethod

@@ -15,6 +15,7 @@ from sglang_drama3.codec.config import CodecConfig
 from sglang_drama3.engine.plan import EngineOptions
 from sglang_drama3.model.config import ModelConfig
 from sglang_drama3.runtime.scheduling.admission import AdmissionPolicy
+from sglang_drama3.runtime.scheduling.lanes import LanePolicy
 from sglang_drama3.runtime.scheduling.pacing import PacketPolicy
 from sglang_drama3.runtime.vocoding.stage import VocoderScheduler
 
@@ -41,6 +42,7 @@ def create_engine(
     snapshots: int | None = None,
     reserved_bytes: int | None = None,
     server_args_overrides: dict[str, Any] | None = None,
+    lanes: LanePolicy | None = None,
 ) -> "EngineScheduler":
     """`vocoder_streams` counts those on this engine's GPU."""
     from sglang_drama3.engine.core import Engine
@@ -82,7 +84,7 @@ def create_engine(
         with torch.cuda.device(device):
             check_kernels(engine.model, engine.shapes)
     max_queued = args.get("max_queued_requests", MAX_QUEUED)
-    scheduler = EngineScheduler(engine, 1 / codec.frame_rate, chunks, admission, max_queued)
+    scheduler = EngineScheduler(engine, 1 / codec.frame_rate, chunks, admission, max_queued, lanes)
     _ignore_signals()
     return scheduler
 

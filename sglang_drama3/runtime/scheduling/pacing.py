@@ -13,16 +13,18 @@ class PacketPolicy(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    # The first packet has `first_frames`, and one more for every `streams_per_frame` streams.
+    # The first packet has `first_frames`, and one more for every `streams_per_frame` streams,
+    # but no more than cover `margin_ms` and the steps that make the second.
     first_frames: int = Field(default=2, ge=1)
     streams_per_frame: int = Field(default=32, ge=1)
     # No packet waits for more than `max_frames`, or leaves with under `min_frames` (bar the last).
     min_frames: int = Field(default=2, ge=1)
     max_frames: int = Field(default=32, ge=1, le=MAX_PACKET_FRAMES)
     # A later packet leaves before the listener has played `spend` of the audio in hand, and at
-    # least `margin_ms` before it would run dry. The rest absorbs jitter on the way.
+    # least `margin_ms` before it would run dry. That absorbs jitter on the way, and the 25 to
+    # 40 ms of audio that a resampler holds back.
     spend: float = Field(default=0.5, gt=0, le=1)
-    margin_ms: float = Field(default=50.0, ge=0)
+    margin_ms: float = Field(default=80.0, ge=0)
     # A codec call has a fixed cost. So when one is made anyway, it also takes the packets that
     # have come `join_share` of the way to leaving.
     join_share: float = Field(default=0.5, gt=0, le=1)
@@ -39,14 +41,23 @@ class Pacer:
         self._join_from = self._send_by = math.inf
         self.dry_at = -math.inf if listening else math.inf  # when the audio sent so far runs out
 
-    def is_due(self, frames: int, streams: int, next_step_at: float) -> bool:
-        """Whether to send `frames` now, given that the next chance comes at `next_step_at`."""
+    def follow(self, ahead_s: float, now: float) -> None:
+        """The listener is playing already, and has this much left."""
+        self.dry_at = now + ahead_s
+        self.sent(0, now)
+
+    def is_due(self, frames: int, streams: int, now: float, step_s: float) -> bool:
+        """Whether to send `frames` now, given that the next chance comes after `step_s`."""
         policy = self._policy
         if frames >= policy.max_frames:
             return True
-        if not self._started:
-            return frames >= policy.first_frames + streams // policy.streams_per_frame
-        return next_step_at >= self._send_by and frames >= policy.min_frames
+        if self._started:
+            return now + step_s >= self._send_by and frames >= policy.min_frames
+        needed_s = policy.margin_ms / 1000 + policy.min_frames * step_s
+        return frames >= policy.first_frames and (
+            frames >= policy.first_frames + streams // policy.streams_per_frame
+            or frames * self._frame_s >= needed_s
+        )
 
     def may_join(self, frames: int, now: float) -> bool:
         """Whether to send `frames` early, beside another take's packet."""

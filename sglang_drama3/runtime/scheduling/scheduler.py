@@ -8,48 +8,34 @@ import gc
 import queue
 import threading
 import time
-from collections.abc import Mapping
-from dataclasses import astuple
+from collections.abc import Callable, Mapping
+from itertools import islice, tee
 from typing import TYPE_CHECKING, Any
 
-import torch
 from sglang.srt.managers.schedule_batch import FINISH_ABORT, NextBatchPlan, Req, ScheduleBatch
 from sglang.srt.mem_cache.common import release_kv_cache
-from sglang_omni.proto import OmniRequest, StagePayload
-from sglang_omni.scheduling.message import IncomingMessage, OutgoingMessage, put_messages
+from sglang_omni.proto import StagePayload
+from sglang_omni.scheduling.message import IncomingMessage, put_messages
 from sglang_omni.scheduling.omni_scheduler import OmniScheduler
 
 from sglang_drama3.errors import OverloadedError, RequestError
 from sglang_drama3.runtime.kvcache.radix import RowHasher
 from sglang_drama3.runtime.scheduling.admission import AdmissionPolicy, Candidate
-from sglang_drama3.runtime.scheduling.pacing import MAX_PACKET_FRAMES, Pacer, PacketPolicy
+from sglang_drama3.runtime.scheduling.counts import Counts
+from sglang_drama3.runtime.scheduling.lanes import LanePolicy, Lanes
+from sglang_drama3.runtime.scheduling.outlet import Outlet
+from sglang_drama3.runtime.scheduling.pacing import Pacer, PacketPolicy
 from sglang_drama3.runtime.scheduling.planner import Planner
 from sglang_drama3.runtime.scheduling.setup import scheduler_arguments
 from sglang_drama3.runtime.scheduling.take import Take, checked
 from sglang_drama3.runtime.transport import wire
 from sglang_drama3.runtime.transport.watchdog import Calls
-from sglang_drama3.takes import Codes, FinishReason, TakeEnd
 
 if TYPE_CHECKING:
     from sglang_drama3.engine.core import Engine
 
 MAX_QUEUED = 1024
 _STEP_SMOOTHING = 0.2
-_UNHEARD_DELAY_S = 1.0  # how long the vocoder may put off frames that nobody listens to yet
-_COUNTERS = (
-    "steps",
-    "mixed_steps",
-    "frames",
-    "prompt_rows",
-    "cached_rows",
-    "cache_hits",
-    "cache_misses",
-    "retractions",
-    "aborts",
-    "refusals",
-    "first_chunks",
-    "first_chunk_frames",
-)
 _ADMIN_ACTIONS = ("model_info", "pause_generation", "continue_generation")
 
 
@@ -57,7 +43,7 @@ class EngineScheduler(OmniScheduler):
     """All state belongs to the scheduler's thread. Other threads go through `inbox`."""
 
     chunked_req: Req | None  # the prompt that is being read over several steps
-    waiting_queue: list[Req]
+    waiting_queue: list[Req]  # empty, but for the group that SGLang is being shown
 
     def __init__(
         self,
@@ -66,16 +52,20 @@ class EngineScheduler(OmniScheduler):
         packets: PacketPolicy,
         admission: AdmissionPolicy,
         max_queued: int = MAX_QUEUED,
+        lanes: LanePolicy | None = None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._engine, self._capacity, self._frame_s = engine, engine.capacity, frame_s
-        self._packets, self._admission = packets, admission
+        self._packets, self._admission, self._clock = packets, admission, clock
+        self._lanes = Lanes(lanes or LanePolicy(), engine.capacity.max_running, frame_s)
         self._max_takes = engine.capacity.max_running + max_queued
         self._hasher = RowHasher(1 + engine.config.codebooks)
         self._takes: dict[str, Take] = {}
         self._in_flight: tuple[Any, list[Take]] | None = None  # the step, and whom it samples for
         self._collected_at: float | None = None  # None after a pause in the work
         self._step_s = 0.0
-        self._counts = dict.fromkeys(_COUNTERS, 0)
+        self._retracted: list[Take] = []  # since the last collection
+        self._outlet, self._counts = Outlet(), Counts()
         self._device_calls = Calls("engine call")
         arguments = scheduler_arguments(engine.capacity, engine.config.vocab_size)
         super().__init__(**arguments, enable_overlap=True)
@@ -104,6 +94,10 @@ class EngineScheduler(OmniScheduler):
         launched = self._launch(batch) if batch else None
         self._collect()
         self._in_flight = launched
+        while self._retracted:  # only now is their last row in
+            take = self._retracted.pop()
+            if take.queued_at is not None and not take.ended:
+                put_messages(self.outbox, self._outlet.release(take, self._clock()))
         if launched is None:
             self._collected_at = None
             if not self._takes:
@@ -124,28 +118,32 @@ class EngineScheduler(OmniScheduler):
         try:
             request = wire.unpack_take(payload.request.params)
             request = checked(request, self._engine.config, self._capacity)
-            if len(self._takes) >= self._max_takes and request.lead_in is None:
-                self._counts["refusals"] += 1
+            if (
+                len(self._takes) >= self._max_takes
+                and request.lead_in is None
+                and not request.ahead_s
+            ):
+                self._counts.events["refusals"] += 1
                 raise OverloadedError
         except (RequestError, OverloadedError, KeyError) as error:
             self.emit_request_error(payload.request_id, wire.pack_error(error))
             return
         keys = self._hasher.keys(request.prompt.rows)
         pacer = Pacer(self._packets, self._frame_s, request.stream)
-        take = self._takes[payload.request_id] = Take(payload.request_id, request, keys, pacer)
-        self._add_request_to_queue(take.req)
+        take = Take(payload.request_id, request, keys, pacer, self._clock())
+        self._takes[take.id] = take
+        self._lanes.add(take)
 
     def _launch(self, batch: ScheduleBatch) -> tuple[Any, list[Take]]:
         plan, active = self._planner.plan(batch)
         with self._device_calls:
             step = self._engine.launch(plan)
-        self._counts["steps"] += 1
-        self._counts["mixed_steps"] += bool(plan.prefills)
+        events = self._counts.events
+        events["steps"] += 1
+        events["mixed_steps"] += bool(plan.prefills)
         for req, prefill in zip(batch.reqs, plan.prefills, strict=False):
-            self._counts["prompt_rows"] += prefill.end - prefill.start
-            take = self._takes[req.rid]
-            if take.started_at is None:
-                self._start(take, cached_rows=prefill.start)
+            events["prompt_rows"] += prefill.end - prefill.start
+            self._start(self._takes[req.rid], cached_rows=prefill.start)
         for take in active:
             take.samples_left -= 1
             if not take.samples_left:  # the next step can have its slot already
@@ -153,16 +151,18 @@ class EngineScheduler(OmniScheduler):
         return step, active
 
     def _start(self, take: Take, cached_rows: int) -> None:
-        take.started_at, take.cached_rows = time.monotonic(), cached_rows
-        self._counts["cache_hits" if cached_rows else "cache_misses"] += 1
-        self._counts["cached_rows"] += cached_rows
-        self._counts["prompt_rows"] += cached_rows
-        lead_in = take.request.lead_in
-        if lead_in is None:
+        if take.queued_at is None:  # a later prefill of a long prompt
             return
-        for first in range(0, lead_in.shape[1], MAX_PACKET_FRAMES):
-            part = lead_in[:, first : first + MAX_PACKET_FRAMES]
-            self.outbox.put(_to_vocoder(take, part, {"due": take.started_at, "lead_in": True}))
+        now, events = self._clock(), self._counts.events
+        self._counts.waited(take.request.lane, now - take.queued_at)
+        take.queued_at = None
+        if take.started_at is None:
+            take.started_at, take.cached_rows = now, cached_rows
+            events["cache_hits" if cached_rows else "cache_misses"] += 1
+            events["cached_rows"] += cached_rows
+            events["prompt_rows"] += cached_rows
+        if lead_in := self._outlet.lead_in(take, now):
+            put_messages(self.outbox, lead_in)
 
     def _collect(self) -> None:
         if self._in_flight is None:
@@ -170,59 +170,27 @@ class EngineScheduler(OmniScheduler):
         (step, active), self._in_flight = self._in_flight, None
         with self._device_calls:
             rows = step.rows()
-        now = time.monotonic()
+        now = self._clock()
         if self._collected_at is not None:
             self._step_s += _STEP_SMOOTHING * (now - self._collected_at - self._step_s)
         self._collected_at = now
-        eos, ends = self._engine.config.eos_token, []
-        for take, token, row in zip(active, rows[:, 0].tolist(), rows, strict=True):
+        eos, sampled, ends = self._engine.config.eos_token, [], []
+        data, width = rows.tobytes(), rows.shape[1] * rows.itemsize
+        starts = range(0, len(data), width)
+        for take, token, at in zip(active, rows[:, 0].tolist(), starts, strict=True):
             if take.ended:  # this step was launched before that was known
                 continue
-            if token == eos:
-                ends.append((take, self._finish(take, "stop", now)))
-                continue
-            take.frames.append(row.tobytes())
-            take.req.output_ids.append(token)
-            if len(take.frames) == take.request.max_frames:
-                ends.append((take, self._finish(take, "length", now)))
-        last = [take for take, _ in ends if take.unsent]
-        messages = [self._packet(take, now) for take in self._senders(active, last, now)]
-        for message in messages[:-1]:
-            message.metadata["more"] = True  # so that one codec call takes them all
-        put_messages(self.outbox, messages + [result for _, result in ends])
-
-    def _senders(self, active: list[Take], last: list[Take], now: float) -> list[Take]:
-        """The takes that send a packet after this step. `last` have ended, and must."""
+            sampled.append(take)
+            if token != eos:
+                take.frames.append(data[at : at + width])
+                take.req.output_ids.append(token)
+            if token == eos or len(take.frames) == take.request.max_frames:
+                self._remove(take)
+                ends.append(self._outlet.end(take, "stop" if token == eos else "length", now))
         # Waiting takes count too: their prompts are about to slow every stream.
         streams = min(len(self._takes), self._capacity.max_running)
-        next_step_at = now + self._step_s
-        senders = list(last)
-        others: list[Take] = []
-        for take in active:
-            if not take.ended:
-                due = take.pacer.is_due(take.unsent, streams, next_step_at)
-                (senders if due else others).append(take)
-        if senders:
-            senders += [take for take in others if take.pacer.may_join(take.unsent, now)]
-        return senders
-
-    def _packet(self, take: Take, now: float) -> OutgoingMessage:
-        codes = take.sampled(take.sent)[:, 1:].T
-        frames = codes.shape[1]
-        self._counts["frames"] += frames
-        if take.request.stream and not take.sent:
-            self._counts["first_chunks"] += 1
-            self._counts["first_chunk_frames"] += frames
-        due = max(take.pacer.dry_at, now) if take.request.stream else now + _UNHEARD_DELAY_S
-        take.sent += frames
-        take.pacer.sent(frames, now)
-        return _to_vocoder(take, codes, {"due": due})
-
-    def _finish(self, take: Take, reason: FinishReason, now: float) -> OutgoingMessage:
-        self._remove(take)
-        end = TakeEnd(reason, take.cached_rows, now - (take.started_at or now))
-        payload = StagePayload(take.id, OmniRequest(None), astuple(end))
-        return OutgoingMessage(take.id, "result", payload)
+        if messages := self._outlet.packets(sampled, streams, now, self._step_s) + ends:
+            put_messages(self.outbox, messages)
 
     def _remove(self, take: Take) -> None:
         take.ended = True
@@ -237,7 +205,7 @@ class EngineScheduler(OmniScheduler):
         if req.kv.holds_kv:
             self._free(req)
         else:
-            self.waiting_queue.remove(req)
+            self._lanes.remove(take)
 
     def _free(self, req: Req) -> None:
         release_kv_cache(req, self.tree_cache, checkpoint=False)
@@ -248,31 +216,66 @@ class EngineScheduler(OmniScheduler):
     # Admission, as SGLang calls it.
 
     def _add_request_to_queue(self, req: Req, is_retracted: bool = False) -> None:
-        """Takes that continue a stream go ahead of new ones."""
-        self._counts["retractions"] += req.is_retracted
-        place = len(self.waiting_queue)
-        if self._takes[req.rid].is_heard:
-            heard = (self._takes[other.rid].is_heard for other in self.waiting_queue)
-            place = next((index for index, is_heard in enumerate(heard) if not is_heard), place)
-        self.waiting_queue.insert(place, req)
+        """SGLang has retracted this request."""
+        self._counts.events["retractions"] += 1
+        self._requeue(self._takes[req.rid])
+
+    def _requeue(self, take: Take) -> None:
+        take.queued_at = self._clock()
+        self._lanes.add(take)
+        self._retracted.append(take)
 
     def get_new_batch_prefill(self, running_batch: ScheduleBatch) -> NextBatchPlan:
         """Shows SGLang only the prompts that may join this step."""
-        if self.chunked_req is None and not self.waiting_queue:
-            return NextBatchPlan(batch_to_run=None, running_batch=running_batch)
-        running_batch.filter_batch()
-        running = len(running_batch.reqs)
-        self._retract_unfinishable_prompt(running)
-        waiting, group = self.waiting_queue, self._next_group(running)
-        self.waiting_queue = list(group)
-        # SGLang counts decode rows against the packet.
-        self.chunked_prefill_size = self._prompt_rows() + running
-        plan = super().get_new_batch_prefill(running_batch)
-        admitted = set(group).difference(self.waiting_queue)
-        self.waiting_queue = (
-            [req for req in waiting if req not in admitted] if admitted else waiting
-        )
+        plan = NextBatchPlan(batch_to_run=None, running_batch=running_batch)
+        if self.chunked_req is not None or self._lanes:
+            plan = self._admit(running_batch)
+        if plan.batch_to_run is None and self._spare_pages(len(running_batch.reqs)) < 0:
+            # Or SGLang would retract the youngest take, which is likely to be a live one.
+            self._yield(self._lanes.spare_bulk(self._running(running_batch))[:1], running_batch)
         return plan
+
+    def _admit(self, running_batch: ScheduleBatch) -> NextBatchPlan:
+        running = self._running(running_batch)
+        self._retract_unfinishable_prompt(len(running))
+        group, victims = self._next_group(running)
+        if not group and self.chunked_req is None:
+            return NextBatchPlan(batch_to_run=None, running_batch=running_batch)
+        self._yield(victims, running_batch)
+        live = bool(group) and group[0].live
+        if live:  # it may fit where the last prompt did not
+            running_batch.batch_is_full = False
+        self.waiting_queue = [take.req for take in group]
+        # SGLang counts decode rows against the prompt rows.
+        self.chunked_prefill_size = self._prompt_rows() + len(running_batch.reqs)
+        plan = super().get_new_batch_prefill(running_batch)
+        left, self.waiting_queue = self.waiting_queue, []
+        for take in group:
+            if take.req not in left:
+                self._lanes.remove(take)
+        if plan.batch_to_run is None and live:  # it lacks pages
+            self._yield(self._lanes.spare_bulk(self._running(running_batch))[:1], running_batch)
+        return plan
+
+    def _running(self, running_batch: ScheduleBatch) -> list[Take]:
+        running_batch.filter_batch()
+        return [self._takes[req.rid] for req in running_batch.reqs]
+
+    def _yield(self, takes: list[Take], running_batch: ScheduleBatch) -> None:
+        """They keep their frames, and read them again when they resume."""
+        if not takes:
+            return
+        running_batch.filter_batch(reqs_to_exclude=[take.req for take in takes])
+        running_batch.batch_is_full = False
+        for take in takes:
+            self._counts.yields[take.request.lane] += 1
+            self._free(take.req)
+            take.req.reset_for_retract()
+            self._requeue(take)
+
+    def _spare_pages(self, needed: int) -> int:
+        free = self.token_to_kv_pool_allocator.available_size()
+        return int(free + self.tree_cache.evictable_size() - needed)
 
     def _prompt_rows(self) -> int:
         """The most that the next step may read. A lone seeded take stops at each cache point.
@@ -290,27 +293,38 @@ class EngineScheduler(OmniScheduler):
         start = self.tree_cache.cached_rows(req) if self.chunked_req is None else req.prefix_len
         return min([most, *(point - start for point in points if point > start)])
 
-    def _next_group(self, running: int) -> list[Req]:
-        waiting, chunked = self.waiting_queue, self.chunked_req
-        places = min(
-            self.req_to_token_pool.available_size(), self._capacity.max_prefills - bool(chunked)
-        )
+    def _next_group(self, running: list[Take]) -> tuple[list[Take], list[Take]]:
+        """The takes that start in this step, and those that must yield their slots for it."""
+        chunked, now = self.chunked_req, self._clock()
+        free = self.req_to_token_pool.available_size()
+        most = self._capacity.max_prefills - bool(chunked)
         rows = self._capacity.max_prompt_rows - (_rows_left(chunked) if chunked else 0)
-        if not waiting or places < 1 or rows < 1:
-            return []
-        group = self._admission.group(map(self._candidate, waiting), places, rows)
-        now, takes = time.monotonic(), [self._takes[waiting[i].rid] for i in group.chosen]
-        waited = now - min(take.held_since for take in takes)
-        urgent = chunked is not None or takes[0].is_heard
-        if not (urgent or group.full or waited >= self._admission.hold_s(running)):
-            return []
+        if not self._lanes or most < 1 or rows < 1:
+            return [], []
+        lineup = self._lanes.lineup(running, free, most, now, self._step_s)
+        places = min(free + len(lineup.victims), most)
+        if places < 1:
+            return [], []
+        asked, waiting = tee(lineup.takes)
+        group = self._admission.group(map(self._candidate, asked), places, rows)
+        seen = list(islice(waiting, 1 + max(group.chosen + group.twins)))
+        takes = [seen[index] for index in group.chosen]
+        if not (chunked or lineup.due or group.full or self._held_enough(takes, running, now)):
+            return [], []
         for index in group.twins:  # or they would force a step of their own at once
-            self._takes[waiting[index].rid].held_since = now
-        return [take.req for take in takes]
+            seen[index].held_since = now
+        return takes, lineup.victims[: max(0, len(takes) - free)]
 
-    def _candidate(self, req: Req) -> Candidate:
+    def _held_enough(self, group: list[Take], running: list[Take], now: float) -> bool:
+        """A live take waits only for the sake of other live ones."""
+        live = sum(take.live for take in running)
+        holds = self._admission.hold_s(len(running)), self._admission.hold_s(live)
+        return any(now - take.held_since >= holds[take.live] for take in group)
+
+    def _candidate(self, take: Take) -> Candidate:
+        req = take.req
         cached = self.tree_cache.cached_rows(req)
-        points = () if self.tree_cache.disable else self._takes[req.rid].request.prompt.cache_points
+        points = () if self.tree_cache.disable else take.request.prompt.cache_points
         point = next((n for n in points if n - cached >= self._admission.twin_rows), None)
         prefix = None if point is None else req.origin_input_ids[:point].tobytes()
         return Candidate(req.seqlen - cached, prefix)
@@ -318,8 +332,7 @@ class EngineScheduler(OmniScheduler):
     def _retract_unfinishable_prompt(self, running: int) -> None:
         """SGLang runs a started prompt's next prefill even when decoding has used up the pages."""
         req = self.chunked_req
-        room = self.token_to_kv_pool_allocator.available_size() + self.tree_cache.evictable_size()
-        if req is not None and room <= _rows_left(req) + running:
+        if req is not None and self._spare_pages(_rows_left(req) + running) <= 0:
             self._free(req)
             req.reset_for_retract()
             self._add_request_to_queue(req)
@@ -330,7 +343,7 @@ class EngineScheduler(OmniScheduler):
         if self.scheduler_thread_id not in (None, threading.get_ident()):
             self.inbox.put(IncomingMessage(request_id, "abort"))
         elif request_id in self._takes:
-            self._counts["aborts"] += 1
+            self._counts.events["aborts"] += 1
             self._remove(self._takes[request_id])
 
     def stop(self) -> None:
@@ -378,15 +391,11 @@ class EngineScheduler(OmniScheduler):
             "snapshots": capacity.snapshots,
             "used_snapshots": cache.used_snapshots,
             "step_seconds": self._step_s,
-            **{f"{name}_total": count for name, count in self._counts.items()},
+            **{f"waiting_takes,lane={lane}": n for lane, n in self._lanes.waiting().items()},
+            **{f"{name}_total": count for name, count in self._outlet.counts.items()},
+            **self._counts.stats(),
         }
 
 
 def _rows_left(req: Req) -> int:
     return req.seqlen - req.prefix_len
-
-
-def _to_vocoder(take: Take, codes: Codes, metadata: dict[str, Any]) -> OutgoingMessage:
-    # Only a tensor may cross to another process.
-    data = torch.from_numpy(codes.copy())
-    return OutgoingMessage(take.id, "stream", data, wire.VOCODER_STAGE, metadata)

@@ -1,6 +1,5 @@
 """One take inside the engine stage: its SGLang request, the rows sampled and its listener."""
 
-import time
 from array import array
 from dataclasses import replace
 
@@ -46,12 +45,17 @@ def checked(request: TakeRequest, config: ModelConfig, capacity: Capacity) -> Ta
 
 class Take:
     __slots__ = (
+        "arrived_at",
         "cached_rows",
         "ended",
         "frames",
         "held_since",
+        "holds_stream",
         "id",
+        "keeps_slot",
+        "live",
         "pacer",
+        "queued_at",
         "req",
         "request",
         "samples_left",
@@ -59,8 +63,13 @@ class Take:
         "started_at",
     )
 
-    def __init__(self, id: str, request: TakeRequest, keys: "array[int]", pacer: Pacer) -> None:
+    def __init__(
+        self, id: str, request: TakeRequest, keys: "array[int]", pacer: Pacer, now: float
+    ) -> None:
         self.id, self.request, self.pacer = id, request, pacer
+        self.live = request.lane == "live"
+        if request.stream and request.ahead_s > 0:
+            pacer.follow(request.ahead_s, now)
         # SGLang sees hashes for tokens, and needs only the cap: the engine does the sampling.
         self.req = Req(id, "", keys, SamplingParams(max_new_tokens=request.max_frames))
         self.req.skip_radix_cache_insert = True  # the planner inserts, at the cache points alone
@@ -68,19 +77,29 @@ class Take:
         self.frames: list[bytes] = []
         self.sent = 0  # of `frames`, to the vocoder
         self.samples_left = request.max_frames  # counts launches, so it runs ahead of `frames`
-        self.held_since = time.monotonic()
+        self.holds_stream = False  # of the vocoder's
+        self.keeps_slot = False
+        self.arrived_at = self.held_since = now
+        self.queued_at: float | None = now  # None while it has a slot
         self.started_at: float | None = None
         self.cached_rows = 0
         self.ended = False
 
     @property
-    def is_heard(self) -> bool:
-        """Whether someone has heard audio that this take continues."""
-        return self.request.lead_in is not None or bool(self.frames)
+    def continues(self) -> bool:
+        """Whether this take carries on audio that is made already."""
+        return self.request.lead_in is not None or self.request.ahead_s > 0 or bool(self.frames)
 
     @property
-    def unsent(self) -> int:
-        return len(self.frames) - self.sent
+    def needed_at(self) -> float:
+        """When the caller needs more than has been sent. One who is not streaming waits now."""
+        return self.pacer.dry_at if self.request.stream else self.arrived_at
+
+    @property
+    def own_rows(self) -> int:
+        """What it would read again after losing its slot, if its prefix stays cached."""
+        prompt = self.request.prompt
+        return len(prompt.rows) - max(prompt.cache_points, default=0) + len(self.frames)
 
     def sampled(self, first: int = 0) -> Rows:
         """The rows sampled so far, from the `first` on."""

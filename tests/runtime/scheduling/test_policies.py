@@ -5,6 +5,7 @@ import random
 import pytest
 
 from sglang_drama3.runtime.scheduling.admission import AdmissionPolicy, Candidate, Group
+from sglang_drama3.runtime.scheduling.lanes import LanePolicy
 from sglang_drama3.runtime.scheduling.pacing import Pacer, PacketPolicy
 from tests.servers import ROOT
 
@@ -16,7 +17,7 @@ def packets(steps, running):
     pacer, sent, now, pending = Pacer(PacketPolicy(), FRAME_S, True), [], 0.0, 0
     for step in steps:
         now, pending = now + step, pending + 1
-        if pacer.is_due(pending, running, now + step):
+        if pacer.is_due(pending, running, now, step):
             pacer.sent(pending, now)
             sent.append((now, pending))
             pending = 0
@@ -25,11 +26,20 @@ def packets(steps, running):
 
 def test_a_lone_stream_starts_with_two_frames_and_soon_reaches_the_largest_packet():
     sizes = [frames for _, frames in packets([0.0025] * 120, running=1)]
-    assert sizes[0] == 2 and sizes[2:] == [32, 32, 32]
+    assert sizes[0] == 2 and sizes[1] < 8 and sizes[2:] == [32, 32, 32]
 
 
-def test_the_first_packet_grows_with_load():
-    assert [packets([0.01] * 40, running)[0][1] for running in (8, 32, 64, 128)] == [2, 3, 4, 6]
+def test_the_first_packet_grows_with_load_as_far_as_the_listener_needs():
+    loads = [(8, 0.01), (32, 0.005), (32, 0.01), (256, 0.025), (256, 0.04)]
+    assert [packets([step] * 40, running)[0][1] for running, step in loads] == [2, 2, 3, 3, 4]
+
+
+@pytest.mark.parametrize(("running", "step_ms"), [(1, 2.1), (4, 3.3), (16, 6), (50, 10), (256, 25)])
+def test_every_packet_leaves_the_whole_margin(running, step_ms):
+    (first, heard), *later = packets([step_ms / 1000] * 200, running)
+    for left, frames in later:
+        assert heard * FRAME_S - (left - first) >= 0.08
+        heard += frames
 
 
 @pytest.mark.parametrize(
@@ -43,7 +53,7 @@ def test_no_stream_stalls_despite_prompt_steps_and_late_deliveries(running, step
         for left, frames in later:
             assert left + 0.03 - first <= heard * FRAME_S
             heard += frames
-        assert len(later) < 20
+        assert len(later) < 25
 
 
 def test_a_device_slower_than_real_time_sends_small_packets_steadily():
@@ -75,7 +85,7 @@ def test_only_one_prompt_of_a_group_caches_a_prefix():
     assert AdmissionPolicy().group(candidates, 9, 100) == Group([0, 2, 3, 4], [1], False)
 
 
-@pytest.mark.parametrize("policy", [AdmissionPolicy(), PacketPolicy()])
+@pytest.mark.parametrize("policy", [AdmissionPolicy(), PacketPolicy(), LanePolicy()])
 def test_the_manual_gives_every_default(policy):
     page = (ROOT / "docs" / "architecture.md").read_text()
     assert [name for name, value in policy if f"| `{name}` | {value:g} |" not in page] == []

@@ -9,6 +9,7 @@ import pytest
 
 from sglang_drama3.errors import OverloadedError, RequestError
 from sglang_drama3.runtime.scheduling.admission import AdmissionPolicy
+from sglang_drama3.runtime.scheduling.lanes import LanePolicy
 from sglang_drama3.takes import Prompt, Sampling, TakeRequest
 from tests.runtime.scheduling.exact import ExactEngine, expected
 from tests.runtime.scheduling.harness import Harness
@@ -181,7 +182,8 @@ def test_random_traffic_matches_the_oracle(seed):
         max_prompt_rows=rng.choice([9, 64, 400]),
         max_prefills=rng.choice([1, 2, 8]),
     )
-    harness = Harness(engine, AdmissionPolicy(max_hold_ms=0, twin_rows=rng.choice([8, 1000])))
+    admission = AdmissionPolicy(max_hold_ms=0, twin_rows=rng.choice([8, 1000]))
+    harness = Harness(engine, admission, lanes=LanePolicy(ahead_s=1, bulk_wait_s=0.2))
     takes, aborted = {}, set()
     for text in range(60):
         voice = rng.randrange(5)
@@ -190,6 +192,7 @@ def test_random_traffic_matches_the_oracle(seed):
         )
         points = (*request.prompt.cache_points, len(request.prompt.rows) - rng.choice([1, 4]))
         request = replace(request, prompt=replace(request.prompt, cache_points=points))
+        request = replace(request, lane=rng.choice(["live", "bulk"]), stream=rng.random() < 0.7)
         takes[harness.submit(request)] = request
         harness.turn(rng.choice([0, 0, 1, 5, 20]))
         if rng.random() < 0.2:
@@ -219,7 +222,7 @@ def test_a_packet_that_is_half_ready_joins_the_codec_call_of_another():
 
 
 def test_the_first_packet_counts_the_takes_that_still_wait():
-    harness = Harness(ExactEngine(max_running=64, kv_rows=10**4))
+    harness = Harness(ExactEngine(max_running=64, kv_rows=10**4), step_s=0.1)
     first, *_ = check(harness, *(take(voice=n, frames=6, voice_rows=9) for n in range(99)))
     assert first.packets[0].shape[1] == 4
 
