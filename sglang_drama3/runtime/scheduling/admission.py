@@ -36,6 +36,9 @@ class AdmissionPolicy(BaseModel):
     # A prompt that shares at least this many uncached rows with one in the group takes the next
     # group, and finds them cached.
     twin_rows: int = Field(default=64, ge=1)
+    # Prompts may join the next step until it must be launched: when this share of the running
+    # step has passed. 0 launches it as soon as the running one starts.
+    launch_share: float = Field(default=0.7, ge=0, le=1)
 
     def hold_s(self, running: int) -> float:
         if running < self.hold_from_streams:

@@ -1,7 +1,7 @@
 """The engine stage: SGLang chooses each batch and its pages, and our engine runs it.
 
 One turn is receive, schedule, launch, then collect the step before. The device thus always has
-the next step queued while Python works.
+the next step queued while Python works. Receiving lasts as long as that allows.
 """
 
 import gc
@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from itertools import islice, tee
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sglang.srt.managers.schedule_batch import FINISH_ABORT, NextBatchPlan, Req, ScheduleBatch
 from sglang.srt.mem_cache.common import release_kv_cache
@@ -18,10 +18,12 @@ from sglang_omni.proto import StagePayload
 from sglang_omni.scheduling.message import IncomingMessage, put_messages
 from sglang_omni.scheduling.omni_scheduler import OmniScheduler
 
+from sglang_drama3.engine.plan import StepPlan
 from sglang_drama3.errors import OverloadedError, RequestError
 from sglang_drama3.runtime.kvcache.radix import RowHasher
 from sglang_drama3.runtime.scheduling.admission import AdmissionPolicy, Candidate
 from sglang_drama3.runtime.scheduling.counts import Counts
+from sglang_drama3.runtime.scheduling.forecast import Forecast
 from sglang_drama3.runtime.scheduling.lanes import LanePolicy, Lanes
 from sglang_drama3.runtime.scheduling.outlet import Outlet
 from sglang_drama3.runtime.scheduling.pacing import Pacer, PacketPolicy
@@ -33,10 +35,17 @@ from sglang_drama3.runtime.transport.watchdog import Calls
 
 if TYPE_CHECKING:
     from sglang_drama3.engine.core import Engine
+    from sglang_drama3.engine.pending import PendingStep
 
 MAX_QUEUED = 1024
 _STEP_SMOOTHING = 0.2
 _ADMIN_ACTIONS = ("model_info", "pause_generation", "continue_generation")
+
+
+class _Launched(NamedTuple):
+    plan: StepPlan
+    step: "PendingStep"
+    active: list[Take]  # whom it samples for
 
 
 class EngineScheduler(OmniScheduler):
@@ -61,9 +70,10 @@ class EngineScheduler(OmniScheduler):
         self._max_takes = engine.capacity.max_running + max_queued
         self._hasher = RowHasher(1 + engine.config.codebooks)
         self._takes: dict[str, Take] = {}
-        self._in_flight: tuple[Any, list[Take]] | None = None  # the step, and whom it samples for
+        self._in_flight: _Launched | None = None
         self._collected_at: float | None = None  # None after a pause in the work
         self._step_s = 0.0
+        self._forecast = Forecast(admission.launch_share)
         self._retracted: list[Take] = []  # since the last collection
         self._outlet, self._counts = Outlet(), Counts()
         self._device_calls = Calls("engine call")
@@ -87,11 +97,14 @@ class EngineScheduler(OmniScheduler):
 
     def turn(self, wait: bool = False) -> None:
         idle = self._in_flight is None and (self._engine_paused or not self._takes)
-        self._receive(wait and idle)
+        plan_at = self._plan_at() if wait else self._clock()
+        self._receive(wait and idle, plan_at)
         batch = None
         if not self._engine_paused:
             batch = self.last_batch = self.get_next_batch_to_run()
         launched = self._launch(batch) if batch else None
+        if launched and self._in_flight:
+            self._forecast.launch_took(self._clock() - plan_at)
         self._collect()
         self._in_flight = launched
         while self._retracted:  # only now is their last row in
@@ -103,9 +116,20 @@ class EngineScheduler(OmniScheduler):
             if not self._takes:
                 self.self_check_during_idle()
 
-    def _receive(self, block: bool) -> None:
-        while block or not self.inbox.empty():
-            message, block = self.inbox.get(), False
+    def _plan_at(self) -> float:
+        now = self._clock()
+        if self._in_flight is None or self._collected_at is None:
+            return now
+        return max(now, self._collected_at + self._forecast.listen_s(self._in_flight.plan))
+
+    def _receive(self, block: bool, until: float) -> None:
+        """Takes all that comes until then. With `block`, it waits for one message at least."""
+        while True:
+            try:
+                message = self.inbox.get(timeout=None if block else max(0, until - self._clock()))
+            except queue.Empty:
+                return
+            block = False
             if message.type == "new_request":
                 self._accept(message.data)
             elif message.type == "abort":
@@ -134,7 +158,7 @@ class EngineScheduler(OmniScheduler):
         self._takes[take.id] = take
         self._lanes.add(take)
 
-    def _launch(self, batch: ScheduleBatch) -> tuple[Any, list[Take]]:
+    def _launch(self, batch: ScheduleBatch) -> _Launched:
         plan, active = self._planner.plan(batch)
         with self._device_calls:
             step = self._engine.launch(plan)
@@ -148,7 +172,7 @@ class EngineScheduler(OmniScheduler):
             take.samples_left -= 1
             if not take.samples_left:  # the next step can have its slot already
                 self._release(take)
-        return step, active
+        return _Launched(plan, step, active)
 
     def _start(self, take: Take, cached_rows: int) -> None:
         if take.queued_at is None:  # a later prefill of a long prompt
@@ -167,12 +191,13 @@ class EngineScheduler(OmniScheduler):
     def _collect(self) -> None:
         if self._in_flight is None:
             return
-        (step, active), self._in_flight = self._in_flight, None
+        (plan, step, active), self._in_flight = self._in_flight, None
         with self._device_calls:
             rows = step.rows()
         now = self._clock()
         if self._collected_at is not None:
             self._step_s += _STEP_SMOOTHING * (now - self._collected_at - self._step_s)
+            self._forecast.step_took(plan, now - self._collected_at)
         self._collected_at = now
         eos, sampled, ends = self._engine.config.eos_token, [], []
         data, width = rows.tobytes(), rows.shape[1] * rows.itemsize
