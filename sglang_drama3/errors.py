@@ -21,5 +21,16 @@ class BackendError(RuntimeError):
     """A pipeline stage failed or died while it served the request."""
 
 
+class EmptyTakeError(BackendError):
+    """Every try at a chunk ended without speech."""
+
+    def __init__(self, text: str, tries: int) -> None:
+        start = " ".join(text[:40].split())
+        super().__init__(
+            f"the model made no speech in {tries} {'try' if tries == 1 else 'tries'}: every take"
+            f" was empty for the chunk that begins {start!r}; try another seed, voice or wording"
+        )
+
+
 class KernelMismatchError(RuntimeError):
     """A kernel gives wrong results on this device. The message names it."""

@@ -2,14 +2,14 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import AbstractContextManager, aclosing, contextmanager
 from pathlib import Path
 
 from sglang_drama3.api.metrics import Metrics, Playback
 from sglang_drama3.api.requests import text
 from sglang_drama3.api.requests.casting import Cast, Casting
 from sglang_drama3.api.requests.media import MediaReader
-from sglang_drama3.api.requests.models import SessionConfig, SpeechRequest
+from sglang_drama3.api.requests.models import Generation, SessionConfig, SpeechRequest
 from sglang_drama3.api.settings import ApiSettings
 from sglang_drama3.audio.decode import decode
 from sglang_drama3.audio.effects import Samples
@@ -18,7 +18,8 @@ from sglang_drama3.codec.config import CodecConfig
 from sglang_drama3.errors import OverloadedError, RequestError
 from sglang_drama3.prompt.builder import PromptBuilder
 from sglang_drama3.script.outcome import OutcomeStore
-from sglang_drama3.script.performer import Performance, Performer
+from sglang_drama3.script.performer import Performer
+from sglang_drama3.script.rendering import Rendering
 from sglang_drama3.script.speech import Speech, new_seed
 from sglang_drama3.takes import Backend, Sampling
 from sglang_drama3.voices.encoder import ClipEncoder, codec_id
@@ -70,10 +71,13 @@ class Service:
             self._idle.clear()
             await self._idle.wait()
 
-    @contextmanager
-    def admit(self, places: int = 1) -> Iterator[None]:
+    def admit(self, places: int = 1) -> AbstractContextManager[None]:
         if not self.accepting:
             raise OverloadedError("the server is not taking requests: it is stopping or starting")
+        return self._hold(places)
+
+    @contextmanager
+    def _hold(self, places: int) -> Iterator[None]:
         if self._open + places > self.settings.max_requests:
             raise OverloadedError("the server is full; try again shortly")
         self._open += places
@@ -99,28 +103,32 @@ class Service:
     async def play(
         self,
         speech_id: str,
-        performance: Performance,
+        performance: Rendering,
         output: Output,
         write: Callable[[Samples], Awaitable[None]],
         since: float,
         live: bool,
     ) -> None:
         """Hands each packet to `write`. However that ends, the outcome is kept and counted."""
+        if performance.slots > (limit := self.settings.max_requests):
+            raise RequestError("parallel_chunks", f"must be at most {limit}, this server's limit")
         playback, samples_per_second = Playback(since), output.source_rate * output.speed
-        try:
-            async with aclosing(performance.audio()) as audio:
-                async for samples in audio:
-                    playback.hear(len(samples) / samples_per_second)
-                    await write(samples)
-        finally:
-            self.outcomes.put(speech_id, performance.outcome)
-            self.metrics.record(performance.outcome, playback, live)
+        performance.play_at(output.speed)
+        with self._hold(performance.slots - 1):  # the request has a place already
+            try:
+                async with aclosing(performance.audio()) as audio:
+                    async for samples in audio:
+                        playback.hear(len(samples) / samples_per_second)
+                        await write(samples)
+            finally:
+                self.outcomes.put(speech_id, performance.outcome)
+                self.metrics.record(performance.outcome, playback, live)
 
 
-def speech_of(request: SpeechRequest, spoken: str, cast: Cast, stream: bool) -> Speech:
+def sampling_of(request: Generation) -> Sampling:
     # Reference sampling has the cutoff in place of a nucleus.
     top_p = 1.0 if request.epsilon_cutoff else _DEFAULTS.top_p
-    sampling = Sampling(
+    return Sampling(
         seed=new_seed() if request.seed is None else request.seed,
         seeded=request.seed is not None,
         temperature=_DEFAULTS.temperature if request.temperature is None else request.temperature,
@@ -129,23 +137,26 @@ def speech_of(request: SpeechRequest, spoken: str, cast: Cast, stream: bool) -> 
         repetition_aware=request.repetition_aware is not False,
         epsilon_cutoff=request.epsilon_cutoff or 0.0,
     )
-    live = stream or isinstance(request, SessionConfig)
+
+
+def speech_of(request: SpeechRequest, spoken: str, cast: Cast, stream: bool) -> Speech:
+    seconds = request.duration_seconds
     return Speech(
         spoken,
         cast.references,
         cast.previous_takes,
-        sampling,
+        sampling_of(request),
         request.max_new_tokens,
         stream=stream,
         split_text=request.split_text is not False,
         silence_guard=request.silence_guard is not False,
-        lane=request.priority or ("live" if live else "bulk"),
+        lane=request.lane(stream or isinstance(request, SessionConfig)),
         parallel_chunks=request.parallel_chunks or 1,
         split_turns=bool(request.split_turns),
         markdown=request.text_format == "markdown",
         language=request.language_code,
-        duration_frames=request.token_count or request.duration_tokens,
-        duration_seconds=request.duration_seconds,
-        instructions=request.instructions,
-        voice_description=request.voice_description,
+        duration_frames=request.duration_frames,
+        duration_seconds=seconds and seconds * (request.speed or 1.0),
+        instructions=request.direction and text.clean(request.direction),
+        voice_description=request.voice_description and text.clean(request.voice_description),
     )

@@ -14,8 +14,12 @@ WHITE_SPACE = (
 # U+200C and U+200D are not among them: they change the spelling of Persian and Indic words.
 INVISIBLE_MARKS = "\xad\u061c\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff"
 SPEAKER_TAG = re.compile(r"<\|speaker:(1[0-5]|[0-9])\|>")
+LENGTH_HINT = re.compile(r"\[\s*audio tokens\s*:\s*([0-9]{1,9})\s*\]", re.IGNORECASE)
+LANGUAGE_HINT = re.compile(r"\[\s*language\s*:\s*([^\[\]\s]{1,32})\s*\]", re.IGNORECASE)
 
 _RESERVED = re.compile(r"<\|(?:(?:im_start|im_end|voice|text|interleave)\|>|semantic:)")
+_AS_PARENTHESES = str.maketrans("[<［【]>］】", "(((())))")
+_HINT_COLON = re.compile(r"^(audio tokens|language) ?:", re.IGNORECASE)
 _BROKEN_TAG = re.compile(r"<\|speaker(?!:(?:1[0-5]|[0-9])\|>)")
 
 
@@ -31,6 +35,15 @@ def leading_speaker(text: str) -> int | None:
     """The speaker whose tag opens the text, white space aside."""
     tag = SPEAKER_TAG.match(text.lstrip(WHITE_SPACE))
     return int(tag[1]) if tag else None
+
+
+def speakers_of(text: str) -> set[int]:
+    return set(map(int, SPEAKER_TAG.findall(tag_turn(text))))
+
+
+def as_words(text: str) -> str:
+    """One line that can open or close no cue, tag or token, and is no hint inside brackets."""
+    return _HINT_COLON.sub(r"\1", " ".join(text.translate(_AS_PARENTHESES).split()))
 
 
 def check_text(text: str, field: str) -> None:

@@ -6,194 +6,214 @@ and so a slow reader need not hold a slot. With another seed it is a redraw.
 """
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Literal
 
-import numpy as np
-
-from sglang_drama3.errors import BackendError
-from sglang_drama3.prompt.builder import PromptBuilder
+from sglang_drama3.errors import BackendError, EmptyTakeError
+from sglang_drama3.script.direction import without_direction
 from sglang_drama3.script.guard import SilenceGuard, Verdict
 from sglang_drama3.script.lead import Lead
-from sglang_drama3.script.outcome import GuardEvent, Outcome, SpokenChunk
-from sglang_drama3.script.settings import ScriptSettings
-from sglang_drama3.script.speech import Clip, Scene, Speech, derive_seed
-from sglang_drama3.takes import (
-    AudioPacket,
-    Backend,
-    Codes,
-    FinishReason,
-    Prompt,
-    TakeEnd,
-    TakeRequest,
-)
+from sglang_drama3.script.level import VoiceLevel
+from sglang_drama3.script.outcome import GuardEvent, GuardKind, Outcome
+from sglang_drama3.script.speech import Clip, Scene, Speech, take_sampling
+from sglang_drama3.script.studio import Studio, cut_packet, join_packets
+from sglang_drama3.takes import AudioPacket, Codes, FinishReason, Prompt, TakeEnd, TakeRequest
 
-_KINDS: dict[Verdict, Literal["silence", "babble", "empty"]] = {
+__all__ = ["Chunk", "ChunkSpeaker", "Studio"]
+
+_KINDS: dict[Verdict, GuardKind] = {
     Verdict.STUCK: "silence",
     Verdict.LATE: "silence",
     Verdict.SILENT_TAIL: "silence",
+    Verdict.HUM: "hum",
     Verdict.BABBLE: "babble",
     Verdict.EMPTY: "empty",
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Studio:
-    """What all requests share."""
-
-    backend: Backend
-    builder: PromptBuilder
-    settings: ScriptSettings
-    decoder_reach: int  # earlier frames that can change a frame's samples
-    no_codes: Codes  # [codebooks, 0]
-
-    def frame_cap(self, speech: Speech) -> int:
-        return speech.max_new_tokens or self.settings.max_new_tokens
-
-
-class ChunkSpeaker:
-    """Writes a chunk's audio to `lead`, and its record to `outcome` and `scene`."""
+class Chunk:
+    """`draft` may be cancelled at any point, and `speak` then carries on from the same frame."""
 
     def __init__(
-        self, studio: Studio, speech: Speech, text: str, scene: Scene, lead: Lead, outcome: Outcome
+        self,
+        studio: Studio,
+        speech: Speech,
+        text: str,
+        number: int,
+        prompts: Iterator[Prompt],
+        level: VoiceLevel,
     ) -> None:
-        self._studio, self._speech, self._text = studio, speech, text
-        self._scene, self._lead, self._outcome = scene, lead, outcome
-        self._cap = studio.frame_cap(speech)
-        self._guard = SilenceGuard(studio.settings.guard, text) if speech.silence_guard else None
-        self._redraws = 0
-        self._cached_rows = 0
+        """`number` counts the scene's chunks. A take that fills the engine's context is carried on
+        from the next of `prompts`, each of which is shorter."""
+        self._studio, self._speech, self._number, self._level = studio, speech, number, level
+        self._prompts, self._prompt = prompts, next(prompts)
+        self._cap = studio.frame_cap(speech, text)
+        self._words = words = without_direction(text, speech)
+        self._guard = SilenceGuard(studio.settings.guard, words) if speech.silence_guard else None
+        self._redraws = self._cached_rows = 0
+        self._lead: Lead | None = None
+        self._earlier: Codes | None = None
         self._sampled: list[Codes] = []  # what the model continues from
-        self._sent: list[Codes] = []  # what the listener gets
-        self._sent_frames = 0
         self._held: AudioPacket | None = None
+        self._events: list[GuardEvent] = []  # as if this were the reply's first chunk
+        self._engine_time_s = 0.0
 
-    async def speak(self, prompt: Prompt, shorter: Iterable[Prompt] = ()) -> Clip | None:
-        """Returns the chunk as later ones should hear it: without silence that was cut.
+        self.text = text
+        self.sent: list[Codes] = []  # what the listener gets
+        self.frames = 0  # in `sent`
+        self.finish_reason: FinishReason | None = None
 
-        A take that fills the engine's context is carried on from the next of the `shorter` prompts.
-        """
-        reason, shorter = None, iter(shorter)
-        while reason is None:
-            await self._lead.room()
-            take = self._next_take(prompt)
-            room = self._studio.builder.take_rows - len(take.prompt.rows)
-            end = await self._run(replace(take, max_frames=min(take.max_frames, room)))
-            capped = isinstance(end, TakeEnd) and end.finish_reason == "length"
-            if capped and room < take.max_frames and (roomier := next(shorter, None)):
-                prompt = roomier
-            else:
-                reason = self._settle(end) if isinstance(end, Verdict) else self._accept(end)
+    def take(self) -> Clip | None:
+        """The chunk as later ones should hear it: without silence that was cut."""
+        codes = self._studio.join(*self._sampled)
+        return Clip(self.text, codes) if codes.size else None
 
-        self._outcome.prompt_tokens += len(prompt.rows)
-        self._outcome.cached_tokens += min(self._cached_rows, len(prompt.rows))
-        self._outcome.chunks.append(SpokenChunk(self._text, self._sent_frames, reason))
-        self._scene.chunks += 1
-        self._scene.heard = self._heard()
-        codes = self._join(self._sampled)
-        return Clip(self._text, codes) if codes.size else None
+    async def speak(self, lead: Lead, earlier: Codes | None) -> None:
+        """Writes the audio to `lead`, as it sounds after the frames `earlier`."""
+        self._lead, self._earlier = lead, earlier
+        if self._held:  # a draft's samples
+            before = self._studio.recalled(earlier, *self.sent)
+            self._held = await self._studio.decode(self._held.codes, before, self._speech.lane)
+        while self.finish_reason is None:
+            await lead.room()
+            await self._run()
 
-    def _next_take(self, prompt: Prompt) -> TakeRequest:
-        sampling, frames = self._speech.sampling, self._cap - self._sent_frames
+    async def draft(self) -> None:
+        """Makes the codes alone. The samples depend on frames that do not exist yet, so they are
+        good only for the guard."""
+        while self.finish_reason is None:
+            await self._run()
+
+    def record(self, scene: Scene, outcome: Outcome) -> Clip | None:
+        """Adds the chunk to the outcome. If it is finished, moves the scene on and gives `take`."""
+        outcome.guard += [
+            replace(event, chunk=len(outcome.chunks), frame=outcome.chunk_frames + event.frame)
+            for event in self._events
+        ]
+        outcome.engine_time_s += self._engine_time_s
+        outcome.add_chunk(self.text, self.frames, self.finish_reason)
+        if self.finish_reason is None:
+            return None
+        outcome.prompt_tokens += len(self._prompt.rows)
+        outcome.cached_tokens += min(self._cached_rows, len(self._prompt.rows))
+        scene.chunks += 1
+        scene.heard = self._studio.recalled(scene.heard, *self.sent)
+        return self.take()
+
+    def _next_take(self) -> TakeRequest:
+        speech, prompt, frames = self._speech, self._prompt, self._cap - self.frames
+        own = [*self.sent, self._held.codes] if self._held else self.sent
         if self._held:
             frames -= self._held.codes.shape[1]
-        if self._scene.chunks or self._redraws:
-            seed = derive_seed(sampling.seed, self._scene.chunks, self._redraws)
-            sampling = replace(sampling, seed=seed)
-        if self._sampled:
-            prompt = self._studio.builder.extend(prompt, self._join(self._sampled))
         if self._guard:
             frames = min(frames, self._guard.max_frames - self._guard.sampled)
-        speech = self._speech
-        return TakeRequest(prompt, sampling, frames, speech.stream, self._heard(), speech.lane)
+        if self._sampled:
+            prompt = self._studio.builder.extend(prompt, self._studio.join(*self._sampled))
+        sampling = take_sampling(speech.sampling, self._number, self._redraws)
+        lead_in = self._studio.recalled(self._earlier, *own)
+        if self._lead is None:  # a stream's listener is still on an earlier chunk
+            lane = "bulk" if speech.stream else speech.lane
+            return TakeRequest(prompt, sampling, frames, False, lead_in, lane)
+        ahead_s = self._lead.ahead_s if speech.stream else 0.0
+        return TakeRequest(prompt, sampling, frames, speech.stream, lead_in, speech.lane, ahead_s)
 
-    async def _run(self, take: TakeRequest) -> TakeEnd | Verdict | None:
-        """Runs a take until it ends, the guard objects, or (None) the reader falls behind."""
-        started, frames_left = time.perf_counter(), take.max_frames
+    async def _run(self) -> None:
+        """Runs a take until it ends, the guard objects, or the reader falls behind."""
+        take, guard = self._next_take(), self._guard
+        room = self._studio.builder.take_rows - len(take.prompt.rows)
+        cramped, frames_left = room < take.max_frames, min(take.max_frames, room)
+        if frames_left < 1:  # a draft was cancelled between its last frame and its end
+            return await self._end("length", cramped)
+        started = time.perf_counter()
+        take = replace(take, max_frames=room) if cramped else take
         async with aclosing(self._studio.backend.generate(take)) as events:
             async for event in events:
                 if isinstance(event, TakeEnd):
-                    self._outcome.engine_time_s += event.engine_time_s
+                    self._engine_time_s += event.engine_time_s
                     self._cached_rows = event.cached_rows
-                    return event
+                    return await self._end(event.finish_reason, cramped)
+                frames = event.codes.shape[1]
+                if guard and guard.needs_level(frames):
+                    guard.set_level(await self._level.power())
                 # Read before the new frames go in: the reader has had no chance at those.
-                behind = self._lead.full
-                frames_left -= event.codes.shape[1]
-                verdict = self._receive(event)
+                behind = self._lead is not None and self._lead.full
+                frames_left -= frames
+                verdict = self._receive(event) if frames else None
                 if verdict or (behind and frames_left > 0 and self._held is None):
-                    self._outcome.engine_time_s += time.perf_counter() - started
-                    return verdict
+                    self._engine_time_s += time.perf_counter() - started
+                    self.finish_reason = self._settle(verdict) if verdict else None
+                    return None
         raise BackendError("the take broke off without a finish reason")
 
     def _receive(self, packet: AudioPacket) -> Verdict | None:
         frames, verdict = packet.codes.shape[1], None
-        if not frames:
-            return None
         self._sampled.append(packet.codes)
         if self._guard:
-            frames, verdict = self._guard.listen(packet.samples, frames)
+            frames, verdict = self._guard.listen(packet.samples, frames, packet.codes[0].tolist())
         if self._held:
-            packet, self._held = _join_audio(self._held, packet), None
+            packet, self._held = join_packets(self._held, packet), None
         if frames < packet.codes.shape[1]:
-            packet, self._held = _cut_audio(packet, frames)
+            packet, self._held = cut_packet(packet, frames)
         if frames:
-            self._sent.append(packet.codes)
-            self._sent_frames += frames
-            self._lead.put(packet)
+            self.sent.append(packet.codes)
+            self.frames += frames
+            if self._lead is not None:
+                self._lead.put(packet)
         return verdict
 
-    def _accept(self, end: TakeEnd | None) -> FinishReason | None:
-        if end is None:
-            return None
-        verdict = self._guard.finish(end.finish_reason) if self._guard else None
-        return self._settle(verdict, end.finish_reason) if verdict else end.finish_reason
+    async def _end(self, reason: FinishReason, cramped: bool) -> None:
+        if reason == "length" and cramped and (roomier := next(self._prompts, None)):
+            self._prompt = roomier
+            return
+        guard = self._guard
+        if guard and reason == "stop" and guard.empty and guard.sampled:
+            guard.set_level(await self._level.power())
+        verdict = guard.finish(reason) if guard else None
+        self.finish_reason = self._settle(verdict, reason) if verdict else reason
 
     def _settle(self, verdict: Verdict, reason: FinishReason = "stop") -> FinishReason | None:
         """Acts on a verdict. Returns the chunk's finish reason, or None if it goes on."""
-        assert self._guard
-        self._guard.rewind(verdict)
-        self._sampled, self._held = [self._join(self._sampled)[:, : self._guard.sampled]], None
+        guard = self._guard
+        assert guard
+        guard.rewind(verdict)
+        self._sampled, self._held = [self._studio.join(*self._sampled)[:, : guard.sampled]], None
         if verdict in (Verdict.LATE, Verdict.SILENT_TAIL):
             self._report(verdict, "trimmed")
             return None if verdict is Verdict.LATE else reason
         may_redraw = self._redraws < self._studio.settings.guard.max_redraws
-        if verdict is not Verdict.BABBLE and may_redraw and self._sent_frames < self._cap:
+        if verdict is not Verdict.BABBLE and may_redraw and self.frames < self._cap:
             self._report(verdict, "redrawn")
             self._redraws += 1
             return None
         self._report(verdict, "ended")
+        if verdict is Verdict.EMPTY or guard.lacks_words:
+            raise EmptyTakeError(self._words, self._redraws + 1)
         return "length" if verdict is Verdict.BABBLE else reason
 
     def _report(self, verdict: Verdict, action: Literal["redrawn", "ended", "trimmed"]) -> None:
-        earlier = self._outcome.chunks
-        frame = sum(chunk.frames for chunk in earlier) + self._sent_frames
-        self._outcome.guard.append(GuardEvent(_KINDS[verdict], action, len(earlier), frame))
-
-    def _heard(self) -> Codes | None:
-        """The frames that go out before the next one sampled, if that one does."""
-        earlier = self._scene.heard
-        own = [*self._sent, self._held.codes] if self._held else self._sent
-        if not own:
-            return earlier
-        heard = self._join(own if earlier is None else [earlier, *own])
-        return np.ascontiguousarray(heard[:, -self._studio.decoder_reach :])
-
-    def _join(self, parts: list[Codes]) -> Codes:
-        return np.concatenate([self._studio.no_codes, *parts], axis=1)
+        self._events.append(GuardEvent(_KINDS[verdict], action, 0, self.frames))
 
 
-def _join_audio(first: AudioPacket, second: AudioPacket) -> AudioPacket:
-    return AudioPacket(
-        np.concatenate([first.codes, second.codes], axis=1),
-        np.concatenate([first.samples, second.samples]),
-    )
+@dataclass(frozen=True, slots=True)
+class ChunkSpeaker:
+    """Speaks one chunk from a given prompt: its audio to `lead`, its record to `outcome`."""
 
+    studio: Studio
+    speech: Speech
+    text: str
+    scene: Scene
+    lead: Lead
+    outcome: Outcome
 
-def _cut_audio(packet: AudioPacket, frames: int) -> tuple[AudioPacket, AudioPacket]:
-    cut = frames * len(packet.samples) // packet.codes.shape[1]
-    return (
-        AudioPacket(packet.codes[:, :frames], packet.samples[:cut]),
-        AudioPacket(packet.codes[:, frames:], packet.samples[cut:]),
-    )
+    async def speak(self, prompt: Prompt, shorter: Iterable[Prompt] = ()) -> Clip | None:
+        studio, speech, scene = self.studio, self.speech, self.scene
+        prompts, level = chain([prompt], shorter), VoiceLevel(studio, speech)
+        chunk = Chunk(studio, speech, self.text, scene.chunks, prompts, level)
+        try:
+            await chunk.speak(self.lead, scene.heard)
+        finally:
+            take = chunk.record(scene, self.outcome)
+        return take

@@ -1,6 +1,7 @@
 """The audio that is made but not yet read."""
 
 import asyncio
+import time
 from collections import deque
 
 from sglang_drama3.takes import AudioPacket
@@ -14,15 +15,27 @@ class Lead:
         self._packets: deque[AudioPacket] = deque()
         self._frames = 0
         self._closed = False
+        self._total_frames, self._first_at = 0, 0.0
+        self.frame_seconds = 0.0  # as the listener plays them
         self._written, self._read = asyncio.Event(), asyncio.Event()
 
     @property
     def full(self) -> bool:
         return self._frames > self._max_frames
 
+    @property
+    def ahead_s(self) -> float:
+        """The least that a listener who plays from the first packet on has yet to hear."""
+        played_s = time.monotonic() - self._first_at
+        return max(0.0, self._total_frames * self.frame_seconds - played_s)
+
     def put(self, packet: AudioPacket) -> None:
+        if not self._total_frames:
+            self._first_at = time.monotonic()
         self._packets.append(packet)
-        self._frames += packet.codes.shape[1]
+        frames = packet.codes.shape[1]
+        self._frames += frames
+        self._total_frames += frames
         self._written.set()
 
     def close(self) -> None:

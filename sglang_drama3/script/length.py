@@ -4,6 +4,8 @@ import re
 import unicodedata
 from functools import lru_cache
 
+from sglang_drama3.prompt.text import LENGTH_HINT
+
 # A fit that a third party made on takes of the real model.
 _BASE, _TAG, _LATIN, _CJK = 8.5, 23.9, 2.0, 3.88
 # Our own allowances, high on purpose, since a low guess cuts words off. A digit or a symbol is
@@ -18,7 +20,6 @@ _LETTERS = {
     "KATAKANA": _CJK,
 }
 
-_LENGTH_HINT = re.compile(r"\[\s*audio tokens\s*:\s*([0-9]{1,9})\s*\]", re.IGNORECASE)
 # Longer brackets may well be read aloud, so they count as text.
 _TAGS = re.compile(r"\[[^\[\]]{0,40}\]|<[^<>]{1,40}>")
 
@@ -26,8 +27,13 @@ _TAGS = re.compile(r"\[[^\[\]]{0,40}\]|<[^<>]{1,40}>")
 def expected_frames(text: str) -> float:
     """An estimate, or the `[audio tokens: N]` that the text asks for if that is more."""
     words, tags = _TAGS.subn("", text)
-    hints = [int(frames) for frames in _LENGTH_HINT.findall(text)] if tags else []
+    hints = [int(frames) for frames in LENGTH_HINT.findall(text)] if tags else []
     return max(_BASE + _TAG * (tags - len(hints)) + sum(map(_frames, words)), sum(hints))
+
+
+def hinted_frames(text: str) -> int:
+    """What the text's `[audio tokens: N]` ask for; 0 without any."""
+    return sum(map(int, LENGTH_HINT.findall(text)))
 
 
 def has_words(text: str) -> bool:

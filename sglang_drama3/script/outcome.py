@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -15,11 +15,14 @@ TAKE_FORMS = (
     'send {"id": ...} with the X-SGLang-Omni-Speech-Id of a recent reply, {"text": ...,'
     ' "vq_codes": ...} or {"text": ..., "audio": ...}'
 )
+_SECONDS_DIGITS = 6
+
+GuardKind: TypeAlias = Literal["silence", "hum", "babble", "empty"]
 
 
 @dataclass(frozen=True, slots=True)
 class GuardEvent:
-    kind: Literal["silence", "babble", "empty"]
+    kind: GuardKind
     action: Literal["redrawn", "ended", "trimmed"]
     chunk: int
     frame: int  # how much of the reply had gone out
@@ -29,7 +32,9 @@ class GuardEvent:
 class SpokenChunk:
     text: str
     frames: int
-    finish_reason: FinishReason
+    finish_reason: FinishReason | None  # None if the reply ended inside it
+    start_seconds: float = 0.0  # in the delivered audio
+    end_seconds: float = 0.0
 
 
 @dataclass(slots=True)
@@ -44,6 +49,44 @@ class Outcome:
     chunks: list[SpokenChunk] = field(default_factory=list)
     guard: list[GuardEvent] = field(default_factory=list)
     takes: tuple[Clip, ...] = ()  # what a later request hears of this one
+    frame_seconds: float = 0.0  # as delivered, so at the request's speed
+    chunk_frames: int = 0  # in all of `chunks`
+    reference_codes: tuple[Codes, ...] = ()  # of the references that came as audio
+    span: tuple[int, int] | None = None  # where an infill's new frames start and end
+
+    def add_chunk(self, text: str, frames: int, finish_reason: FinishReason | None) -> None:
+        start, self.chunk_frames = self.chunk_frames, self.chunk_frames + frames
+        times = self._seconds(start), self._seconds(self.chunk_frames)
+        self.chunks.append(SpokenChunk(text, frames, finish_reason, *times))
+
+    def drop_unheard(self) -> None:
+        """Cuts `chunks` to `codes`, after a reply that ended early."""
+        chunks, self.chunks, self.chunk_frames = self.chunks, [], 0
+        for chunk in chunks:
+            frames = min(chunk.frames, self.completion_tokens - self.chunk_frames)
+            reason = chunk.finish_reason if frames == chunk.frames else None
+            if frames or reason:
+                self.add_chunk(chunk.text, frames, reason)
+            if reason is None:
+                return
+
+    def timings(self, offset_s: float = 0.0, first: int = 0) -> list[dict[str, Any]]:
+        """The text and times of the chunks from `first` on, if the audio began at `offset_s`."""
+        return [
+            {
+                "text": chunk.text,
+                "start_seconds": round(offset_s + chunk.start_seconds, _SECONDS_DIGITS),
+                "end_seconds": round(offset_s + chunk.end_seconds, _SECONDS_DIGITS),
+            }
+            for chunk in self.chunks[first:]
+        ]
+
+    @property
+    def seconds(self) -> float:
+        return self._seconds(self.completion_tokens)
+
+    def _seconds(self, frames: int) -> float:
+        return round(frames * self.frame_seconds, _SECONDS_DIGITS)
 
     @property
     def completion_tokens(self) -> int:
@@ -57,7 +100,7 @@ class Outcome:
 
     def to_json(self) -> dict[str, Any]:
         """The outcome route's body. `vq_codes` is an array, which orjson writes directly."""
-        body = {
+        body: dict[str, Any] = {
             "status": self.status,
             "finish_reason": self.finish_reason,
             "seed": self.seed,
@@ -72,6 +115,12 @@ class Outcome:
             "chunks": [asdict(chunk) for chunk in self.chunks],
             "vq_codes": np.ascontiguousarray(self.codes),
         }
+        if self.reference_codes:
+            body["reference_codes"] = list(map(np.ascontiguousarray, self.reference_codes))
+        if self.span:
+            start, end = self.span
+            times = {"start_seconds": self._seconds(start), "end_seconds": self._seconds(end)}
+            body["span"] = {"start_frame": start, "end_frame": end} | times
         return body if self.error is None else body | {"error": self.error}
 
 
@@ -109,6 +158,10 @@ class OutcomeStore:
 
     def takes(self, speech_id: str, field: str) -> tuple[Clip, ...]:
         """A reply as earlier takes: its only chunk, or its first and its last."""
+        return self.spoken(speech_id, field, TAKE_FORMS).takes
+
+    def spoken(self, speech_id: str, field: str, advice: str) -> Outcome:
+        """The outcome of a reply that was completed, and has speech."""
         outcome = self.get(speech_id)
         if outcome is None:
             problem = "is unknown to this server or has expired"
@@ -117,12 +170,13 @@ class OutcomeStore:
         elif not outcome.takes:
             problem = "names a reply with no speech"
         else:
-            return outcome.takes
-        raise RequestError(field, f"{problem}; {TAKE_FORMS}")
+            return outcome
+        raise RequestError(field, f"{problem}; {advice}")
 
 
 def _size(outcome: Outcome) -> int:
     """Bytes, roughly and on the high side."""
     codes = outcome.codes.nbytes + sum(take.codes.nbytes for take in outcome.takes)
+    codes += sum(reference.nbytes for reference in outcome.reference_codes)
     text = sum(4 * len(chunk.text) for chunk in outcome.chunks)
     return codes + text + 200 * (4 + len(outcome.chunks) + len(outcome.guard))

@@ -11,6 +11,13 @@ class GuardSettings(BaseModel):
     silence_dbfs: float = Field(
         default=-45.0, le=0, description="A frame with a lower RMS is silent."
     )
+    silence_below_voice_db: float = Field(
+        default=25.0, gt=0, description="With a quiet voice, it must also be this far below that."
+    )
+    hum_frames: int = Field(default=96, ge=2, description="Audible frames judged for a hum.")
+    hum_codes: int = Field(
+        default=32, ge=0, description="They hum if they have at most this many first codes."
+    )
     kept_frames: int = Field(default=78, ge=1, description="Frames of a pause that go out at once.")
     stuck_frames: int = Field(default=128, ge=2, description="A pause this long is redrawn.")
     resume_frames: int = Field(
@@ -31,6 +38,8 @@ class GuardSettings(BaseModel):
     def _check_order(self) -> "GuardSettings":
         if self.kept_frames >= self.stuck_frames:
             raise ValueError("kept_frames must be below stuck_frames")
+        if self.hum_codes >= self.hum_frames:
+            raise ValueError("hum_codes must be below hum_frames")
         return self
 
 

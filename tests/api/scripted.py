@@ -42,7 +42,7 @@ class ScriptedBackend:
 
     def reset(self):
         self.script = Script()
-        self.takes, self.clips, self.frames_made = [], [], 0
+        self.takes, self.clips, self.decodes, self.frames_made = [], [], [], 0
 
     async def generate(self, take):
         script = self.script
@@ -69,6 +69,10 @@ class ScriptedBackend:
         self.clips.append(samples)
         rng = np.random.default_rng(int(np.abs(samples).sum()))
         return rng.integers(64, size=(10, -(-len(samples) // FRAME))).astype(np.int32)
+
+    async def decode(self, codes, lead_in=None, lane="bulk"):
+        self.decodes.append((codes, lead_in, lane))
+        return tone(codes.shape[1])
 
     async def stats(self):
         if self.script.fail_at == 0:

@@ -16,6 +16,15 @@ from sglang_drama3.takes import AudioPacket, TakeEnd
 
 SAMPLES = 2048
 SILENT_CODES = 200  # c0 below this is room tone: many codes, and never digital zero
+HUM, QUIET = range(400, 424), range(424, 512)
+# Of each mark in a pattern: its first codes, and its RMS, which is -55, -21, -36 and -50 dBFS.
+_MARKS = {
+    ".": (range(SILENT_CODES), 60),
+    "#": (range(SILENT_CODES, 400), 3000),
+    "~": (HUM, 520),
+    "q": (QUIET, 100),
+}
+_MARK_OF = [mark for mark, (codes, _) in _MARKS.items() for _ in codes]
 MEMORY = 40  # earlier frames that shape a frame's samples
 _NOISE = np.random.default_rng(0).standard_normal(SAMPLES + 1009)
 
@@ -28,18 +37,18 @@ def decode(codes, lead_in=None):
     frames = [np.empty(0, np.int16)]
     for at in range(skip, codes.shape[1]):
         offset = sums[max(0, at - MEMORY) : at + 1].sum() % 1009
-        rms = 60 if codes[0, at] < SILENT_CODES else 3000  # -55 and -21 dBFS
+        rms = _MARKS[_MARK_OF[codes[0, at]]][1]
         frames.append((_NOISE[offset : offset + SAMPLES] * rms).astype(np.int16))
     return np.concatenate(frames)
 
 
 def pattern(codes):
-    """`#` for each audible frame, `.` for each silent one."""
-    return "".join("." if code < SILENT_CODES else "#" for code in codes[0])
+    """A mark for each frame: `#` for speech, `q` for quiet speech, `~` for hum, `.` for silence."""
+    return "".join(_MARK_OF[code] for code in codes[0])
 
 
 class ScriptedBackend:
-    """Like the engine, it draws from (seed, position) alone.
+    """Like the engine, it samples from (seed, position) alone.
 
     `script(take)` gives the pattern of a whole chunk, from its first frame to end-of-speech, so a
     take that carries on after n frames starts at character n. A list gives one pattern a seed,
@@ -49,8 +58,8 @@ class ScriptedBackend:
     def __init__(self, builder, script, sizes=(2, 8, 16)):
         self._config, self._script, self._sizes = builder.config, script, sizes
         self._take_rows = builder.take_rows
-        self.takes, self.seeds = [], []
-        self.running = self.frames = self.encoded = 0
+        self.takes, self.seeds, self.decodes = [], [], []
+        self.running = self.most_running = self.frames = self.encoded = 0
 
     async def generate(self, take):
         self.takes.append(take)
@@ -69,15 +78,16 @@ class ScriptedBackend:
         marks = rest[: take.max_frames]
         codes = np.empty((10, len(marks)), np.int32)
         for at, mark in enumerate(marks):
-            draw = zlib.crc32(f"{seed}/{len(rows) + at}".encode())
-            codes[0, at] = draw % SILENT_CODES + SILENT_CODES * (mark == "#")
-            codes[1:, at] = [draw >> shift & 63 for shift in range(2, 20, 2)]
+            noise, choices = zlib.crc32(f"{seed}/{len(rows) + at}".encode()), _MARKS[mark][0]
+            codes[0, at] = choices[noise % len(choices)]
+            codes[1:, at] = [noise >> shift & 63 for shift in range(2, 20, 2)]
         samples = decode(codes, take.lead_in)
         self.running += 1
+        self.most_running = max(self.most_running, self.running)
         try:
             start = step = 0
             while start < len(marks):
-                await asyncio.sleep(0)
+                await self.step(take, start)
                 end = min(len(marks), start + self._sizes[min(step, len(self._sizes) - 1)])
                 self.frames += end - start
                 yield AudioPacket(codes[:, start:end], samples[start * SAMPLES : end * SAMPLES])
@@ -86,6 +96,15 @@ class ScriptedBackend:
             yield TakeEnd(reason, max(take.prompt.cache_points, default=0), 0.25)
         finally:
             self.running -= 1
+
+    async def step(self, take, frames):
+        """Comes before each packet. A test may override it to set the pace of each take."""
+        await asyncio.sleep(0)
+
+    async def decode(self, codes, lead_in=None, lane="bulk"):
+        self.decodes.append((codes.shape[1], lane))
+        await asyncio.sleep(0)
+        return decode(codes, lead_in)
 
     async def encode(self, samples):
         self.encoded += 1
@@ -119,9 +138,16 @@ async def collect(performance):
         return np.concatenate([np.empty(0, np.int16), *[samples async for samples in audio]])
 
 
+async def settle():
+    """Lets every task run until it waits for something."""
+    for _ in range(300):
+        await asyncio.sleep(0)
+
+
 async def perform(builder, script, text, sizes=(2, 8, 16), settings=None, **fields):
     """Performs a request, and checks what must hold for every one."""
-    backend = ScriptedBackend(builder, script, sizes)
+    given = isinstance(script, ScriptedBackend)
+    backend = script if given else ScriptedBackend(builder, script, sizes)
     performer = make_performer(builder, backend, **(settings or {}))
     performance = await performer.prepare(Speech(text, **fields))
     samples, outcome = await collect(performance), performance.outcome
@@ -132,8 +158,10 @@ async def perform(builder, script, text, sizes=(2, 8, 16), settings=None, **fiel
     return Result(samples, outcome, backend)
 
 
-def clip(text, frames=20, seed=0):
-    return Clip(text, np.random.default_rng(seed).integers(64, size=(10, frames), dtype=np.int32))
+def clip(text, frames=20, seed=0, mark="#"):
+    codes = np.random.default_rng(seed).integers(64, size=(10, frames), dtype=np.int32)
+    codes[0] += _MARKS[mark][0].start
+    return Clip(text, codes)
 
 
 def write_clip(path, transcript, seed, seconds=0.5):

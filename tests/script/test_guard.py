@@ -4,6 +4,7 @@ import re
 import numpy as np
 import pytest
 
+from sglang_drama3.errors import EmptyTakeError
 from sglang_drama3.script.length import expected_frames
 from sglang_drama3.takes import Sampling
 from tests.script.scripted import pattern, perform
@@ -15,6 +16,10 @@ REDRAWN, ENDED, TRIMMED = (("silence", action) for action in ("redrawn", "ended"
 
 def talk(frames):
     return "#" * frames
+
+
+def hum(frames):
+    return "~" * frames
 
 
 def pause(frames):
@@ -121,9 +126,8 @@ async def test_a_take_with_next_to_no_audio_is_retried(builder, nothing):
 
 
 async def test_retries_are_bounded(builder):
-    result = await perform(builder, [""], LINE, settings={"guard": {"max_redraws": 2}})
-    assert result.events == [("empty", "redrawn")] * 2 + [("empty", "ended")]
-    assert (result.outcome.finish_reason, result.outcome.takes) == ("stop", ())
+    with pytest.raises(EmptyTakeError, match="no speech in 3 tries"):
+        await perform(builder, [""], LINE, settings={"guard": {"max_redraws": 2}})
 
 
 async def test_a_cue_alone_may_be_silent_but_not_missing(builder):
@@ -149,7 +153,9 @@ async def test_random_takes(builder, seed):
         rng = random.Random(take.sampling.seed)
         lengths = [0, 1, 2, 3, 20, 50, 77, 78, 79, 127, 128, 300]
         runs = range(rng.randint(0, 5))
-        return "".join(talk(rng.choice(lengths[:6])) + pause(rng.choice(lengths)) for _ in runs)
+        parts = [talk(rng.choice(lengths[:6])) + pause(rng.choice(lengths)) for _ in runs]
+        parts.insert(rng.randint(0, 5), hum(rng.choice(lengths)))
+        return talk(3) + "".join(parts)
 
     cap = random.Random(seed).choice([1, 90, 150, 300, 2048])
     fields = {"sampling": Sampling(seed=seed), "max_new_tokens": cap}

@@ -62,8 +62,9 @@ def test_room_tone_after_the_line_is_cut(front, play, stream):
 @either_way
 def test_a_model_that_never_speaks_is_reported(front, play, stream):
     play("")
-    reply = say(front.url, "Anybody?", stream=stream)
-    assert (len(reply.samples), reply.events[-1]) == (0, ("empty", "ended"))
+    reply = post(front.url, "Anybody?", stream=stream)
+    assert reply.status_code == 500
+    assert "every take was empty for the chunk that begins 'Anybody?'" in reply.text
 
 
 def test_each_reference_is_bound_to_its_speaker(front, play, builder):

@@ -14,7 +14,15 @@ from sglang_drama3.script.settings import ScriptSettings
 from sglang_drama3.script.speech import Clip, Scene, Speech
 from sglang_drama3.script.splitter import split_script
 from sglang_drama3.takes import Sampling, TakeEnd
-from tests.script.scripted import ScriptedBackend, clip, collect, decode, make_performer, perform
+from tests.script.scripted import (
+    ScriptedBackend,
+    clip,
+    collect,
+    decode,
+    make_performer,
+    perform,
+    settle,
+)
 
 LONG = "The ferry leaves the quay at 1.45 sharp, rain or shine. " * 24
 CHUNKS = split_script(LONG, 300, 3)
@@ -30,12 +38,6 @@ def spoken(result):
 def assert_prompts(builder, result, references, histories):
     for take, text, history in zip(result.backend.takes, CHUNKS, histories, strict=True):
         assert np.array_equal(take.prompt.rows, builder.build(text, references, history).rows)
-
-
-async def settle():
-    """Lets every task run until it waits for something."""
-    for _ in range(300):
-        await asyncio.sleep(0)
 
 
 def test_needs_neither_torch_nor_sglang():

@@ -73,7 +73,7 @@ def audio_headers(output: Output, seed: int, ignored: list[str]) -> dict[str, An
         "content-type": output.format.media_type,
         "x-sample-rate": output.rate,
         "x-channels": 1,
-        "x-bit-depth": 16,
+        "x-bit-depth": output.format.bits,
         "x-seed": seed,
     }
     if ignored:
@@ -113,6 +113,24 @@ def done_event(outcome: Outcome) -> bytes:
         "output_tokens": completion,
         "total_tokens": prompt + completion,
     }
-    return event(
-        {"type": "speech.audio.done", "usage": usage, "finish_reason": outcome.finish_reason}
-    )
+    done = {"type": "speech.audio.done", "usage": usage, "finish_reason": outcome.finish_reason}
+    return event(done | {"duration": outcome.seconds, "chunks": outcome.timings()})
+
+
+class Events:
+    """One reply's events. A chunk's timing rides on the first audio that follows its last frame,
+    so that clients which know only OpenAI's two types of event see no other."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self._outcome, self._timed = outcome, 0
+
+    def audio(self, data: bytes | memoryview) -> bytes:
+        chunks = self._outcome.chunks
+        if len(chunks) == self._timed or not data or chunks[-1].finish_reason is None:
+            return audio_event(data)
+        timings, self._timed = self._outcome.timings(first=self._timed), len(chunks)
+        audio = pybase64.b64encode_as_string(data)
+        return event({"type": "speech.audio.delta", "audio": audio, "chunks": timings})
+
+    def end(self, tail: bytes | memoryview) -> bytes:
+        return audio_event(tail) + done_event(self._outcome)

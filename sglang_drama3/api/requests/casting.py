@@ -1,6 +1,7 @@
 """Turns a request's voice, references and previous takes into clips of text and codes."""
 
 import asyncio
+import math
 import zlib
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from sglang_drama3.api.requests import conventions, text
 from sglang_drama3.api.requests.media import MediaReader
 from sglang_drama3.api.requests.models import PreviousTake, Reference, Sample, SpeechRequest
 from sglang_drama3.api.settings import ApiSettings
+from sglang_drama3.audio.decode import MAX_SECONDS
 from sglang_drama3.codec.config import CodecConfig
 from sglang_drama3.errors import BackendError, RequestError
 from sglang_drama3.prompt.builder import MAX_PROMPT_ROWS
@@ -43,6 +45,7 @@ class Cast:
     references: tuple[Clip, ...]
     previous_takes: tuple[Clip, ...]
     ignored: list[str]  # fields that lost to another source of the same clip
+    encoded: tuple[Codes, ...] = ()  # of the references that came as audio
 
 
 class Casting:
@@ -72,11 +75,13 @@ class Casting:
     async def resolve(self, request: SpeechRequest) -> Cast:
         """Nothing is encoded until every clip has passed its checks and all of them fit."""
         parts = _Parts()
+        name = (request.voice_name or "").strip() or DEFAULT_VOICE
+        if request.voice_description:
+            _check_designed(request, name)
         for index, reference in enumerate(request.references or ()):
             await self._add_reference(parts, reference, f"references[{index}]")
         await self._add_flat_reference(parts, request)
-        name = (request.voice_name or "").strip() or DEFAULT_VOICE
-        if not parts.references:
+        if not parts.references and not request.voice_description:
             # An OpenAI client sends a passage sentence by sentence, and expects one voice. With
             # previous takes the voice comes from them.
             steady = conventions.is_openai(request) and not request.previous_takes
@@ -89,9 +94,13 @@ class Casting:
             parts.ignored.append("voice")
         for index, take in enumerate(request.previous_takes or ()):
             await self._add_take(parts, take, f"previous_takes[{index}]")
-        return Cast(
-            await self._encode(parts.references), await self._encode(parts.takes), parts.ignored
+        references = await self._encode(parts.references)
+        encoded = tuple(
+            clip.codes
+            for clip, (_, sound) in zip(references, parts.references, strict=True)
+            if isinstance(sound, LoadedClip)
         )
+        return Cast(references, await self._encode(parts.takes), parts.ignored, encoded)
 
     async def _add_reference(self, parts: _Parts, reference: Reference, field: str) -> None:
         transcript, stored = _transcript(reference.text, f"{field}.text"), False
@@ -178,7 +187,7 @@ class Casting:
         key = name_key(name)
         if key != DEFAULT_VOICE and (clip := await self._voices.get(name, field)):
             return clip
-        stand_in = key == DEFAULT_VOICE or key in conventions.OPENAI_VOICES
+        stand_in = key == DEFAULT_VOICE or key in conventions.STAND_IN_VOICES
         target = self._aliases.get(key) or (self._settings.default_voice if stand_in else None)
         if target is not None and (clip := await self._voices.get(target, field)):
             return clip
@@ -209,6 +218,24 @@ class Casting:
         if not performance.outcome.takes:
             raise BackendError(f"the model made no speech for the voice {name!r}")
         return performance.outcome.takes[0]
+
+
+def max_clip_frames(codec: CodecConfig) -> int:
+    return math.ceil(MAX_SECONDS * codec.frame_rate)
+
+
+def _check_designed(request: SpeechRequest, voice: str) -> None:
+    """The model's prompt for a described voice has no place for a clip."""
+    others = {
+        "references": request.references,
+        "ref_audio": request.ref_audio,
+        "ref_audio_codes": request.ref_audio_codes,
+        "voice": name_key(voice) != DEFAULT_VOICE,
+    }
+    for name, given in others.items():
+        if given:
+            fix = f'set voice to "{DEFAULT_VOICE}"' if name == "voice" else "send one of them"
+            raise RequestError("voice_description", f"cannot be sent with {name}; {fix}")
 
 
 def _transcript(given: str | None, field: str) -> str:

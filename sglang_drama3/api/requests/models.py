@@ -4,15 +4,19 @@ Null means unset everywhere. A field is honoured, refused by name, or listed by 
 """
 
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from sglang_drama3.api.http.failures import short
-from sglang_drama3.audio.formats import FormatName
+from sglang_drama3.api.requests.text import clean
+from sglang_drama3.audio.formats import FORMAT_SPELLINGS, FormatName
 from sglang_drama3.errors import RequestError
 from sglang_drama3.prompt.language import language_code
-from sglang_drama3.prompt.text import SPEAKERS
+from sglang_drama3.prompt.text import LANGUAGE_HINT, LENGTH_HINT, SPEAKERS
+from sglang_drama3.script.direction import closing_hints
 from sglang_drama3.script.outcome import TAKE_FORMS
 from sglang_drama3.takes import Lane
 from sglang_drama3.voices.store import MAX_TRANSCRIPT_CHARS
@@ -21,6 +25,7 @@ MAX_REFERENCES = 32
 MAX_PREVIOUS_TAKES = 64
 MAX_PARALLEL_CHUNKS = 64
 MAX_DIRECTION_CHARS = 4096  # OpenAI's limit on `instructions`
+_MAX_HINT = 999_999_999
 _MAX_KEYS = 100
 _EXACT_FLOATS = 2**53 - 1
 _IGNORED = "Ignored; named in the X-Ignored-Fields header."
@@ -28,7 +33,8 @@ _IGNORED = "Ignored; named in the X-Ignored-Fields header."
 Name = Annotated[str, Field(max_length=1024)]
 Transcript = Annotated[str, Field(max_length=MAX_TRANSCRIPT_CHARS)]
 Audio = Annotated[
-    str, Field(description="A data URI or bare base64; a path or URL if the server allows them.")
+    str | SkipJsonSchema[bytes],  # bytes in MessagePack and forms
+    Field(description="A data URI or bare base64; a path or URL if the server allows them."),
 ]
 Code = Annotated[int, Field(strict=False)]  # SGLang-Omni takes 7.0 too
 CodeGrid = Annotated[
@@ -135,19 +141,44 @@ class Generation(Wire):
     repetition_penalty: float | None = Field(None, description=_IGNORED)
 
 
-class SpeechRequest(Generation):
+class AudioRequest(Wire):
+    """How the audio is delivered."""
+
+    spellings = {"format": "response_format", "streaming": "stream"}
+
+    model: Name | None = Field(None, description="OpenAI's names select OpenAI's defaults.")
+    response_format: FormatName | None = None
+    sample_rate: int | None = Field(None, ge=8000, le=48_000)
+    speed: float | None = Field(None, ge=0.25, le=4, description="Keeps the pitch.")
+    volume: float | None = Field(None, ge=-20, le=20, description="Gain in dB.")
+    mp3_bitrate: Literal[64, 128, 192] | None = Field(None, description="kbit/s.")
+    opus_bitrate: int | None = Field(None, description="bit/s, or -1000 for automatic.")
+    stream: bool | None = None
+    stream_format: Literal["audio", "sse"] | None = None
+    priority: Lane | None = Field(None, description="By default, what is streamed is live.")
+
+    @classmethod
+    def respell(cls, payload: dict[str, Any]) -> dict[str, Any]:
+        fields = super().respell(payload)
+        if isinstance(name := fields.get("response_format"), str):
+            name = name.strip().lower()
+            fields["response_format"] = FORMAT_SPELLINGS.get(name, name)
+        return fields
+
+    def lane(self, listening: bool) -> Lane:
+        return self.priority or ("live" if listening else "bulk")
+
+
+class SpeechRequest(AudioRequest, Generation):
     """A speech request. In a batch or a WebSocket session, `input` comes separately."""
 
-    spellings = {
+    spellings = AudioRequest.spellings | {
         "text": "input",
         "speaker": "voice",
         "reference_id": "voice",
-        "format": "response_format",
-        "streaming": "stream",
     }
 
     input: str | None = Field(None, description="What to say.")
-    model: Name | None = Field(None, description="OpenAI's names select OpenAI's defaults.")
     voice: Name | VoiceId | None = Field(None, description="Inline references win over it.")
     references: list[Reference] | None = Field(None, max_length=MAX_REFERENCES, fail_fast=True)
     ref_audio: Audio | None = None
@@ -156,18 +187,12 @@ class SpeechRequest(Generation):
     previous_takes: list[PreviousTake] | None = Field(
         None, max_length=MAX_PREVIOUS_TAKES, fail_fast=True
     )
-    response_format: FormatName | None = None
-    sample_rate: int | None = Field(None, ge=8000, le=48_000)
-    speed: float | None = Field(None, ge=0.25, le=4, description="Keeps the pitch.")
-    stream: bool | None = None
-    stream_format: Literal["audio", "sse"] | None = None
     extra_params: Generation | None = None
     single_chunk: bool | None = Field(None, description="The opposite of `split_text`.")
     task_type: Literal["Base"] | None = None
     x_vector_only_mode: Literal[False] | None = None
     stream_codec_output: Literal[False] | None = None
 
-    priority: Lane | None = Field(None, description="By default, what is streamed is live.")
     parallel_chunks: int | None = Field(
         None, ge=1, le=MAX_PARALLEL_CHUNKS, description="Chunks that are rendered side by side."
     )
@@ -205,11 +230,18 @@ class SpeechRequest(Generation):
             _put(fields, "split_text", not fields.pop("single_chunk"), "single_chunk")
         if not isinstance(fields.get("previous_takes", []), list):
             raise RequestError("previous_takes", f"must be a list; in it, {TAKE_FORMS}")
-        if isinstance(name := fields.get("response_format"), str):
-            fields["response_format"] = name.strip().lower()
         if isinstance(name := fields.get("task_type"), str):
             fields["task_type"] = name.strip().title()
+        if isinstance(words := fields.get("voice_description"), str) and not clean(words).strip():
+            del fields["voice_description"]
         return fields
+
+    @model_validator(mode="after")
+    def _check_duration(self) -> Self:
+        if self.duration_seconds and self.duration_frames:
+            other = "token_count" if self.token_count == self.duration_frames else "duration_tokens"
+            raise RequestError("duration_seconds", f"cannot be sent with {other}; send one of them")
+        return self
 
     @property
     def voice_name(self) -> str | None:
@@ -219,9 +251,20 @@ class SpeechRequest(Generation):
     def language_code(self) -> str | None:
         return language_code(self.language) if self.language else None
 
+    @property
+    def duration_frames(self) -> int | None:
+        for frames in (self.token_count, self.duration_tokens):
+            if frames and 0 < frames <= _MAX_HINT:
+                return frames
+        return None
+
+    @property
+    def direction(self) -> str | None:
+        return self.instructions if len(self.instructions or "") <= MAX_DIRECTION_CHARS else None
+
     def ignored(self) -> list[str]:
         """The fields that were sent and change nothing."""
-        names = sorted(self.model_fields_set & _IGNORED_FIELDS)
+        names = sorted((self.model_fields_set & _IGNORED_FIELDS).union(self._unused_controls()))
         if self.repetition_penalty == 1:
             names.remove("repetition_penalty")
         for name in ("references", "previous_takes"):
@@ -229,6 +272,18 @@ class SpeechRequest(Generation):
                 if sample.media_type is not None:  # audio is judged by its content
                     names.append(f"{name}[{index}].media_type")
         return names
+
+    def _unused_controls(self) -> Iterator[str]:
+        """Those with a value that the model cannot take, or that lose to a hint in the text."""
+        if self.instructions and not self.direction:
+            yield "instructions"
+        if self.language and self.language.strip().lower() != "auto":
+            hint = closing_hints(self.input or "")[1].get(LANGUAGE_HINT)
+            if not self.language_code or hint not in (None, self.language_code):
+                yield "language"
+        for name in self.model_fields_set & {"token_count", "duration_tokens"}:
+            if getattr(self, name) != self.duration_frames or LENGTH_HINT.search(self.input or ""):
+                yield name
 
 
 class BatchRequest(SpeechRequest):
@@ -241,7 +296,7 @@ class SessionConfig(SpeechRequest):
     """The `session.config` message that opens the WebSocket `/v1/audio/speech/stream`."""
 
     stream_audio: bool | None = Field(None, description="Send audio as it is made.")
-    split_granularity: Literal["sentence", "clause"] | None = None
+    split_granularity: Literal["sentence", "clause", "none"] | None = None
 
 
 class EncodeRequest(Wire):
@@ -252,7 +307,7 @@ class EncodeRequest(Wire):
 
 _IGNORED_FIELDS = frozenset(
     name for name, field in SpeechRequest.model_fields.items() if field.description == _IGNORED
-) | {"instructions", "language", "token_count", "duration_tokens"}
+)
 
 
 def within(parent: str, error: RequestError) -> RequestError:
@@ -269,7 +324,7 @@ def _put(fields: dict[str, Any], name: str, value: Any, spelling: str) -> None:
         raise RequestError(spelling, "is nested too deeply") from None
 
 
-_UNION_MEMBER = re.compile(r"constrained-str|function-before.*|VoiceId")
+_UNION_MEMBER = re.compile(r"str|bytes|constrained-str|function-before.*|VoiceId")
 
 
 def _first_problem(error: ValidationError) -> RequestError:

@@ -110,6 +110,7 @@ async def _order(service: Service, defaults: dict[str, Any], entry: Any) -> Orde
     if not isinstance(entry, dict):
         raise RequestError("", "must be a JSON object")
     request = _whole_file_request(defaults | SpeechRequest.respell(entry))
+    request = conventions.assume(request, service.settings)
     return await Order.place(service, request, "whole", conventions.default_format(request))
 
 

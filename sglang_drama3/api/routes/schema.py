@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from pydantic.json_schema import models_json_schema
 
 from sglang_drama3.api.http.failures import ErrorDetail, ErrorReply
+from sglang_drama3.api.requests.edits import DecodeRequest, InfillRequest
 from sglang_drama3.api.requests.models import (
     BatchRequest,
     EncodeRequest,
@@ -27,6 +28,21 @@ class Usage(BaseModel):
     engine_time_s: float
 
 
+class ChunkRecord(BaseModel):
+    text: str = Field(description="As the model read it.")
+    frames: int
+    finish_reason: Literal["stop", "length"] | None
+    start_seconds: float = Field(description="In the delivered audio.")
+    end_seconds: float
+
+
+class Span(BaseModel):
+    start_frame: int
+    end_frame: int
+    start_seconds: float
+    end_seconds: float
+
+
 class SpeechOutcome(BaseModel):
     request_id: str
     status: Literal["completed", "failed", "cancelled"]
@@ -34,8 +50,12 @@ class SpeechOutcome(BaseModel):
     seed: int
     usage: Usage
     guard: list[dict[str, Any]]
-    chunks: list[dict[str, Any]]
+    chunks: list[ChunkRecord]
     vq_codes: list[list[int]]
+    reference_codes: list[list[list[int]]] | None = Field(
+        None, description="Of each reference that was sent as audio."
+    )
+    span: Span | None = Field(None, description="An infill's new frames.")
     error: str | None = None
 
 
@@ -108,7 +128,10 @@ def _route(reply: dict[str, Any], body: dict[str, Any] | None = None) -> dict[st
 
 
 _AUDIO: dict[str, Any] = {entry.media_type: {} for entry in FORMATS.values()}
-SPEECH = _route(_AUDIO | {"text/event-stream": {}}, _json(SpeechRequest))
+_AUDIO["text/event-stream"] = {}
+SPEECH = _route(_AUDIO, _json(SpeechRequest))
+DECODE = _route(_AUDIO, _json(DecodeRequest))
+INFILL = _route(_AUDIO, _json(InfillRequest))
 OUTCOME = _route(_json(SpeechOutcome))
 BATCH = _route(_json(BatchReply), _json(BatchRequest))
 ENCODE = _route(_json(EncodeReply), _json(EncodeRequest) | _form([], []))
@@ -118,13 +141,14 @@ UPLOAD = _route(
 VOICES = _route(_json(VoiceList))
 PLAIN = _route({"application/json": {"schema": {"type": "object"}}})
 
-_MODELS = (SpeechRequest, BatchRequest, SessionConfig, EncodeRequest, SpeechOutcome, BatchReply)
+_REQUESTS = SpeechRequest, BatchRequest, SessionConfig, EncodeRequest, DecodeRequest, InfillRequest
+_REPLIES = SpeechOutcome, BatchReply, EncodeReply, VoiceList, ErrorReply
 
 
 def describe(app: FastAPI) -> dict[str, Any]:
     document = get_openapi(title=app.title, version=app.version, routes=app.routes)
     _, definitions = models_json_schema(
-        [(model, "validation") for model in (*_MODELS, EncodeReply, VoiceList, ErrorReply)],
+        [(model, "validation") for model in (*_REQUESTS, *_REPLIES)],
         ref_template=_REFERENCE,
     )
     document.setdefault("components", {}).setdefault("schemas", {}).update(definitions["$defs"])

@@ -1,9 +1,11 @@
 """`POST /v1/audio/speech` and `/v1/tts`, and the outcome of a reply."""
 
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request
 from starlette.requests import ClientDisconnect
@@ -16,20 +18,22 @@ from sglang_drama3.api.http.connection import until_disconnect
 from sglang_drama3.api.http.failures import Failure, json_response
 from sglang_drama3.api.http.replies import Handled, Reply
 from sglang_drama3.api.requests import conventions
-from sglang_drama3.api.requests.models import SpeechRequest
+from sglang_drama3.api.requests.models import AudioRequest, SpeechRequest
 from sglang_drama3.api.routes import schema
 from sglang_drama3.api.service import Service, speech_of
 from sglang_drama3.audio.effects import Samples
 from sglang_drama3.audio.encode import FileEncoder, Output, StreamEncoder
 from sglang_drama3.audio.formats import FormatName
-from sglang_drama3.script.performer import Performance
+from sglang_drama3.script.rendering import Rendering
+
+_Request = TypeVar("_Request", bound=AudioRequest)
 
 
 @dataclass(frozen=True, slots=True)
 class Order:
     """A request that has passed every check. It holds none of the caller's audio."""
 
-    performance: Performance
+    performance: Rendering
     output: Output
     delivery: conventions.Delivery
     ignored: list[str]
@@ -47,6 +51,7 @@ class Order:
         cast = await service.casting.resolve(request)
         speech = speech_of(request, spoken, cast, stream=delivery != "whole")
         performance = await service.performer.prepare(speech)
+        performance.outcome.reference_codes = cast.encoded
         return cls(performance, output, delivery, request.ignored() + cast.ignored)
 
 
@@ -54,12 +59,12 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @app.post("/v1/audio/speech", **schema.SPEECH)
     async def speech() -> Response:
         """Speaks `input`."""
-        return Handled(partial(_speak, service, None))
+        return Handled(partial(speak, service, SpeechRequest.parse))
 
     @app.post("/v1/tts", **schema.SPEECH)
     async def tts() -> Response:
         """The same, under the path of the model card's examples. Streams default to WAV."""
-        return Handled(partial(_speak, service, "wav"))
+        return Handled(partial(speak, service, _parse_wav))
 
     @app.get("/v1/audio/speech/{speech_id}", **schema.OUTCOME)
     async def outcome(speech_id: str) -> Response:
@@ -70,17 +75,44 @@ def add_routes(app: FastAPI, service: Service) -> None:
         return json_response({"request_id": speech_id} | found.to_json())
 
 
-async def _speak(
-    service: Service, default_format: FormatName | None, scope: Scope, receive: Receive, send: Send
+def _parse_wav(payload: dict[str, Any]) -> SpeechRequest:
+    request = SpeechRequest.parse(payload)
+    request.response_format = request.response_format or "wav"
+    return request
+
+
+async def speak(
+    service: Service,
+    parse: Callable[[dict[str, Any]], SpeechRequest],
+    scope: Scope,
+    receive: Receive,
+    send: Send,
 ) -> None:
+    async def read(service: Service, request: Request) -> SpeechRequest:
+        return parse(await read_object(request, service.wait_turn))
+
+    await fulfil(service, read, _place, scope, receive, send)
+
+
+async def _place(service: Service, request: SpeechRequest) -> Order:
+    delivery, default = conventions.delivery(request), conventions.default_format(request)
+    return await Order.place(service, request, delivery, default)
+
+
+async def fulfil(
+    service: Service,
+    read: Callable[[Service, Request], Awaitable[_Request]],
+    place: Callable[[Service, _Request], Awaitable[Order]],
+    scope: Scope,
+    receive: Receive,
+    send: Send,
+) -> None:
+    """The course of every request that is answered with audio."""
     since = time.perf_counter()
     with service.admit():
-        request = SpeechRequest.parse(await read_object(Request(scope, receive), service.wait_turn))
+        request = await read(service, Request(scope, receive))
         async with until_disconnect(receive):
-            default_format = default_format or conventions.default_format(request)
-            order = await Order.place(
-                service, request, conventions.delivery(request), default_format
-            )
+            order = await place(service, conventions.assume(request, service.settings))
             del request
             scope["body"].release()
             headers = replies.audio_headers(
@@ -110,13 +142,14 @@ async def _send_stream(
 ) -> None:
     sse = order.delivery == "sse"
     reply.headers["x-accel-buffering"] = "no"  # or nginx holds the stream back
+    events = replies.Events(order.performance.outcome) if sse else None
     if sse:
         reply.headers |= {"content-type": "text/event-stream", "cache-control": "no-cache"}
     with closing(StreamEncoder(order.output)) as encoder:
 
         async def write(samples: Samples) -> None:
             data = await encoder.write(samples)
-            await reply.write(replies.audio_event(data) if sse else data)
+            await reply.write(events.audio(data) if events else data)
 
         try:
             await service.play(speech_id, order.performance, order.output, write, since, True)
@@ -130,6 +163,4 @@ async def _send_stream(
             failure = Failure.of(error)
             await reply.write(replies.event({"type": "error", "error": failure.detail()}))
             raise failure from None
-        if sse:
-            tail = replies.audio_event(tail) + replies.done_event(order.performance.outcome)
-        await reply.write(tail)
+        await reply.write(events.end(tail) if events else tail)

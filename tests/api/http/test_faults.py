@@ -246,9 +246,8 @@ def test_metrics_count_underruns_and_guard_events(start):
     speak(server.client, stream=True, silence_guard=False)
     assert metric(server.client, "underruns_total") >= 1
     script.frames = 0
-    reply = speak(server.client)
-    redraws = metric(server.client, "guard_events_total", kind="empty", action="redrawn")
-    assert redraws == int(reply.headers["x-guard-events"]) - 1 > 0
+    assert speak(server.client).status_code == 500
+    assert metric(server.client, "guard_events_total", kind="empty", action="redrawn") == 6
 
 
 def test_a_listener_runs_dry_only_when_the_audio_has_played(monkeypatch):

@@ -85,7 +85,7 @@ def test_null_means_unset(client):
 
 
 def test_ignored_fields_are_reported(client):
-    fields = {"instructions": "", "language": "en", "repetition_penalty": 1.2, "token_count": 9}
+    fields = {"user": "", "language": "Elvish", "repetition_penalty": 1.2, "token_count": -9}
     reply = speak(client, **SHORT, **fields, task_type="base")
     assert set(reply.headers["x-ignored-fields"].split(", ")) == fields.keys()
     assert "x-ignored-fields" not in speak(client, **SHORT, repetition_penalty=1.0).headers
@@ -107,7 +107,8 @@ def test_an_inline_reference_wins_over_a_voice(client):
         ({"input": 7}, "input"),
         ({"input": "a" * 100_001}, "input"),
         ({"text": "Something else."}, "text"),
-        ({"volume": 3}, "volume"),
+        ({"volume": 30}, "volume"),
+        ({"pitch": 3}, "pitch"),
         ({"k" * 5000: 3}, "k" * 40 + "..."),
         ({f"key{number}": 1 for number in range(5000)}, "body"),
         ({"stage_params": {}}, "stage_params"),

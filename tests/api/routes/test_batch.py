@@ -12,7 +12,7 @@ def test_items_override_the_defaults_and_fail_alone(client):
     items = [
         {"input": LINE},
         {"input": LINE, "sample_rte": 8000},
-        {"text": "Two.", "format": "flac", "extra_params": {"max_new_tokens": 5}, "language": "en"},
+        {"text": "Two.", "format": "flac", "extra_params": {"max_new_tokens": 5}, "user": "Ann"},
         "Just text.",
         {"input": LINE, "stream": True},
     ]
@@ -22,7 +22,7 @@ def test_items_override_the_defaults_and_fail_alone(client):
     results = body["results"]
     assert (body["total"], body["succeeded"], body["failed"]) == (5, 2, 3)
     assert [result["index"] for result in results] == list(range(5))
-    assert reply.headers["x-ignored-fields"] == "language"
+    assert reply.headers["x-ignored-fields"] == "user"
 
     first, third = (base64.b64decode(results[index]["audio_data"]) for index in (0, 2))
     assert (len(first), results[0]["media_type"]) == (3 * 2 * FRAME, "audio/pcm")

@@ -1,0 +1,42 @@
+"""Finds a stall that is loud enough to pass for speech, by how few first codes it has."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+
+class Voiced:
+    """The first code and the position of each audible frame of a take.
+
+    Silent frames stay out, or speech would seem to hum after a long pause of one code.
+    """
+
+    def __init__(self, window: int, few: int) -> None:
+        self._window, self._few = window, few
+        self._codes: list[int] = []
+        self._positions: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self._codes)
+
+    def extend(self, codes: Sequence[int], position: int) -> None:
+        self._codes += codes
+        self._positions += range(position, position + len(codes))
+
+    def truncate(self, frames: int) -> None:
+        del self._codes[frames:], self._positions[frames:]
+
+    def may_hum_within(self, frames: int) -> bool:
+        """Whether the window could have few codes after up to so many more frames."""
+        start = len(self._codes) + frames - self._window
+        return start >= 0 and len(set(self._codes[start:])) <= self._few
+
+    def hum(self) -> tuple[int, int, frozenset[int]]:
+        """The audible frames before the window's hum, its position, and its codes.
+
+        The window may open with the last of the speech, which a redraw must not say again.
+        """
+        start = len(self._codes) - self._window
+        late = set(self._codes[start + self._window // 2 :])
+        speech = [0, *accumulate(-1 if code in late else 1 for code in self._codes[start:-1])]
+        start += speech.index(max(speech))
+        return start, self._positions[start], frozenset(self._codes[start:])
