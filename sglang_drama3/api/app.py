@@ -14,7 +14,7 @@ from starlette.responses import PlainTextResponse, Response
 from sglang_drama3.api.http.failures import Failure, json_response
 from sglang_drama3.api.http.gate import Gate
 from sglang_drama3.api.requests import conventions
-from sglang_drama3.api.routes import batch, edits, schema, speech, voices, websocket
+from sglang_drama3.api.routes import batch, edits, fish, schema, speech, voices, websocket
 from sglang_drama3.api.service import Service
 from sglang_drama3.api.settings import ApiSettings
 from sglang_drama3.takes import Backend
@@ -45,7 +45,7 @@ def create_app(
     app.add_middleware(Gate, settings=settings, metrics=service.metrics)
     app.add_exception_handler(HTTPException, _pass_to_gate)
     app.add_exception_handler(RequestValidationError, _pass_to_gate)
-    for module in (speech, batch, edits, websocket, voices):
+    for module in (speech, batch, edits, websocket, fish, voices):
         module.add_routes(app, service)
     _add_server_routes(app, service)
     return app

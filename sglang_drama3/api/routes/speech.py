@@ -1,4 +1,4 @@
-"""`POST /v1/audio/speech` and `/v1/tts`, and the outcome of a reply."""
+"""`POST /v1/audio/speech`, and the outcome of a reply."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -61,11 +61,6 @@ def add_routes(app: FastAPI, service: Service) -> None:
         """Speaks `input`."""
         return Handled(partial(speak, service, SpeechRequest.parse))
 
-    @app.post("/v1/tts", **schema.SPEECH)
-    async def tts() -> Response:
-        """The same, under the path of the model card's examples. Streams default to WAV."""
-        return Handled(partial(speak, service, _parse_wav))
-
     @app.get("/v1/audio/speech/{speech_id}", **schema.OUTCOME)
     async def outcome(speech_id: str) -> Response:
         """How a recent reply ended, by its X-SGLang-Omni-Speech-Id."""
@@ -73,12 +68,6 @@ def add_routes(app: FastAPI, service: Service) -> None:
         if found is None:
             raise Failure(404, "no reply with this id has ended here lately", "speech_id")
         return json_response({"request_id": speech_id} | found.to_json())
-
-
-def _parse_wav(payload: dict[str, Any]) -> SpeechRequest:
-    request = SpeechRequest.parse(payload)
-    request.response_format = request.response_format or "wav"
-    return request
 
 
 async def speak(

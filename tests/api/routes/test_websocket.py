@@ -1,5 +1,4 @@
 import asyncio
-import contextlib
 import json
 import threading
 
@@ -10,50 +9,9 @@ from websockets.sync.client import connect
 
 from tests.api.helpers import LONG_TEXT, SPEECH, b64, codes, listen, metric, raw_request, sound_file
 from tests.api.scripted import FRAME, tone, wait_until
+from tests.api.sessions import address, heard_frames, of, receive, send, session, spoken, until
 
 ROOM = 1 << 20
-
-
-def address(client, query=""):
-    return f"ws://{client.base_url.netloc.decode()}{SPEECH}/stream{query}"
-
-
-def send(socket, kind, **fields):
-    socket.send(json.dumps({"type": kind} | fields))
-
-
-def receive(socket):
-    message = socket.recv(120)
-    return {"type": "audio", "data": message} if isinstance(message, bytes) else json.loads(message)
-
-
-def until(socket, kind):
-    messages = [receive(socket)]
-    while messages[-1]["type"] != kind:
-        messages.append(receive(socket))
-    return messages
-
-
-def of(kind, messages):
-    return [message for message in messages if message["type"] == kind]
-
-
-@contextlib.contextmanager
-def session(client, **config):
-    key = {name: value for name, value in client.headers.items() if name == "authorization"}
-    with connect(address(client), additional_headers=key, close_timeout=0.1) as socket:
-        send(socket, "session.config", **config)
-        socket.configured = receive(socket)
-        assert socket.configured["type"] == "session.configured", socket.configured
-        yield socket
-
-
-def spoken(client, fragments, **config):
-    with session(client, **config) as socket:
-        for fragment in fragments:
-            send(socket, "input.text", text=fragment)
-        send(socket, "input.done")
-        return until(socket, "session.done")
 
 
 def test_a_session_follows_sglang_omnis_protocol(client):
@@ -81,13 +39,23 @@ def test_a_session_follows_sglang_omnis_protocol(client):
 
 
 def test_sentences_are_not_cut_inside_numbers_titles_or_tags(client):
-    sentences = ["Dr. Lee paid 3.14 today.", "[sighs. Then waits] <whisper>Go. Now.</whisper> Yes."]
+    sentences = [
+        "Dr. Lee paid 3.14 today.",
+        "[sighs. Then waits] <whisper>Go. Now.</whisper>",
+        "Yes.",
+    ]
     messages = spoken(client, "\ufeff" + " ".join(sentences), max_new_tokens=3)
     assert [start["sentence_text"] for start in of("audio.start", messages)] == sentences
 
 
 @pytest.mark.parametrize(
-    ("config", "count"), [({}, 2), ({"split_granularity": "clause"}, 3), ({"split_text": False}, 1)]
+    ("config", "count"),
+    [
+        ({}, 2),
+        ({"split_granularity": "clause"}, 3),
+        ({"split_granularity": "none"}, 1),
+        ({"split_text": False}, 1),
+    ],
 )
 def test_the_size_of_a_piece_is_the_callers_choice(scripted, config, count):
     messages = spoken(scripted.client, ["Well, yes. And no."], **config)
@@ -96,7 +64,7 @@ def test_the_size_of_a_piece_is_the_callers_choice(scripted, config, count):
 
 def test_each_sentence_hears_the_references_and_the_ones_before(scripted):
     spoken(scripted.client, ["One. Two. Three. Four."], ref_audio_codes=codes(8), ref_text="Hi.")
-    heard = [take.prompt.rows[:, 1:].any(axis=1).sum() for take in scripted.backend.takes]
+    heard = list(map(heard_frames, scripted.backend.takes))
     assert heard == [8, 8 + 24, 8 + 48, 8 + 48]
 
 

@@ -1,0 +1,1 @@
+"""What both WebSocket protocols share: text comes in fragments, and is spoken in one voice."""
