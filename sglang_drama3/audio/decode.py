@@ -3,7 +3,7 @@
 import io
 import math
 import wave
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -16,7 +16,8 @@ from sglang_drama3.errors import RequestError
 if TYPE_CHECKING:
     import av
 
-_Block: TypeAlias = tuple[int, NDArray[np.float32]]  # the rate, and mono samples
+_Samples: TypeAlias = NDArray[np.float32]
+_Block: TypeAlias = tuple[int, _Samples]  # the rate, and [channels, samples]
 
 MAX_SECONDS = 60.0
 _MIN_SECONDS = 0.04
@@ -24,6 +25,8 @@ _MIN_RATE, _MAX_RATE = 4000, 384_000
 _MAX_CHANNELS = 16
 _MIN_SWING = 2e-4  # peak to peak; the dither of 16-bit silence stays below it
 _MAX_PEAK = 4.0  # lossy decoders overshoot 1; integers stored as floats go far beyond
+_OPPOSED_POWER = 0.7  # of the channels' own; two alike then have a correlation below -0.3
+_OPPOSED_SHARE = 0.2  # of a clip's energy; wide stereo has opposed moments too
 _BLOCK_FRAMES = 1 << 16
 _PLAIN_HEADER_BYTES = 1024
 _SNDFILE_MAGIC = (b"RIFF", b"RIFX", b"RF64", b"fLaC", b"FORM")
@@ -37,26 +40,72 @@ _NOT_AUDIO = "is not audio that can be decoded; send WAV, FLAC, mp3, m4a, Ogg, O
 
 def decode(
     data: bytes, sample_rate: int, field: str = "audio", max_seconds: float = MAX_SECONDS
-) -> NDArray[np.float32]:
+) -> _Samples:
     """Mono samples in -1..1 at `sample_rate`. Blocks, so call it off the event loop.
 
     Raises `RequestError` for `field`, and stops decoding as soon as the clip is too long.
     """
-    runs: list[tuple[int, list[NDArray[np.float32]]]] = []  # joined mp3 files change rate midway
-    seconds = 0.0
-    with closing(_blocks(data, field, max_seconds)) as blocks:
-        for rate, block in blocks:
-            seconds += len(block) / rate
-            _check_length(seconds, field, max_seconds)
-            if not runs or runs[-1][0] != rate:
-                runs.append((rate, []))
-            runs[-1][1].append(block)
-    if seconds < _MIN_SECONDS:
-        raise RequestError(field, f"the clip is too short: {seconds:.3f} s")
-    clips = [(rate, _joined(parts)) for rate, parts in runs]
+    average = _Average()
+    clips = _mono_clips(data, field, max_seconds, average)
+    if average.cancels:  # read again, since all channels of a small file can fill a gigabyte
+        loudest = average.loudest
+        clips = _mono_clips(data, field, max_seconds, lambda planes: _channel(planes, loudest))
     _check_level([clip for _, clip in clips], field)
     samples = _joined([_resample(clip, rate, sample_rate) for rate, clip in clips])
     return np.clip(samples, -1.0, 1.0, out=samples)
+
+
+class _Average:
+    """Averages channels, and notices when that cancels the sound, as a miswired microphone does.
+
+    The power of the sum of unrelated channels is the sum of their powers. That of channels which
+    hear the same voice is more, unless they oppose each other.
+    """
+
+    def __init__(self) -> None:
+        self._energies, self._opposed = np.zeros(_MAX_CHANNELS), 0.0
+
+    def __call__(self, planes: _Samples) -> _Samples:
+        channels, length = planes.shape
+        if channels == 1 or not length:
+            return planes[0]
+        with np.errstate(over="ignore", invalid="ignore"):  # such samples are refused later
+            total = sum(planes[1:], start=planes[0])
+            powers = np.array([plane.var() for plane in planes], np.float64)
+            self._energies[:channels] += powers * length
+            if total.var() < _OPPOSED_POWER * powers.sum():
+                self._opposed += powers.sum() * length
+            return total / np.float32(channels)
+
+    @property
+    def cancels(self) -> bool:
+        return self._opposed > _OPPOSED_SHARE * self._energies.sum()
+
+    @property
+    def loudest(self) -> int:
+        return int(self._energies.argmax())
+
+
+def _channel(planes: _Samples, index: int) -> _Samples:
+    return planes[min(index, len(planes) - 1)].copy()  # a joined file may have fewer midway
+
+
+def _mono_clips(
+    data: bytes, field: str, max_seconds: float, mix: Callable[[_Samples], _Samples]
+) -> list[tuple[int, _Samples]]:
+    """One for each rate, since joined mp3 files change it midway."""
+    runs: list[tuple[int, list[_Samples]]] = []
+    seconds = 0.0
+    with closing(_blocks(data, field, max_seconds)) as blocks:
+        for rate, planes in blocks:
+            seconds += planes.shape[1] / rate
+            _check_length(seconds, field, max_seconds)
+            if not runs or runs[-1][0] != rate:
+                runs.append((rate, []))
+            runs[-1][1].append(mix(planes))
+    if seconds < _MIN_SECONDS:
+        raise RequestError(field, f"the clip is too short: {seconds:.3f} s")
+    return [(rate, _joined(parts)) for rate, parts in runs]
 
 
 def _blocks(data: bytes, field: str, max_seconds: float) -> Generator[_Block, None, None]:
@@ -72,7 +121,7 @@ def _blocks(data: bytes, field: str, max_seconds: float) -> Generator[_Block, No
         _check_length(file.frames / file.samplerate, field, max_seconds)
         try:
             while len(block := file.read(_BLOCK_FRAMES, dtype="float32", always_2d=True)):
-                yield file.samplerate, _mono(block.T)
+                yield file.samplerate, block.T
         except soundfile.SoundFileError:
             raise RequestError(field, "the audio file is damaged or cut short") from None
 
@@ -93,7 +142,8 @@ def _plain_wav(data: bytes, field: str, max_seconds: float) -> _Block | None:
         return None
     _check_layout(rate, channels, field)
     _check_length(frames / rate, field, max_seconds)
-    return rate, np.multiply(np.frombuffer(data, "<i2", frames, start), 2**-15, dtype=np.float32)
+    stored = np.frombuffer(data, "<i2", frames, start)
+    return rate, np.multiply(stored[None], 2**-15, dtype=np.float32)
 
 
 def _after_id3(data: bytes) -> bytes:
@@ -135,7 +185,8 @@ def _ffmpeg_blocks(data: bytes, field: str) -> Iterator[_Block]:
                     frames = packet.decode()
                 except av.FFmpegError as error:
                     if amr_rate:  # FFmpeg cannot decode the frames in which AMR codes a pause
-                        yield amr_rate, np.zeros(amr_rate // _AMR_FRAMES_PER_SECOND, np.float32)
+                        pause = amr_rate // _AMR_FRAMES_PER_SECOND
+                        yield amr_rate, np.zeros((1, pause), np.float32)
                     elif not isinstance(error, av.InvalidDataError):
                         raise
                     continue  # a tag between frames, or a last frame cut short
@@ -144,7 +195,7 @@ def _ffmpeg_blocks(data: bytes, field: str) -> Iterator[_Block]:
                     channels = frame.layout.nb_channels
                     _check_layout(frame.sample_rate, channels, field)
                     decoded = True
-                    yield frame.sample_rate, _mono(_planes(frame, channels))
+                    yield frame.sample_rate, _planes(frame, channels)
             if not decoded:
                 raise RequestError(field, _NOT_AUDIO)
     except RequestError:
@@ -153,7 +204,7 @@ def _ffmpeg_blocks(data: bytes, field: str) -> Iterator[_Block]:
         raise RequestError(field, _NOT_AUDIO) from None
 
 
-def _planes(frame: "av.AudioFrame", channels: int) -> NDArray[np.float32]:
+def _planes(frame: "av.AudioFrame", channels: int) -> _Samples:
     """[channels, samples] in -1..1."""
     stored: NDArray[Any] = frame.to_ndarray()
     if not frame.format.is_planar:
@@ -167,18 +218,11 @@ def _planes(frame: "av.AudioFrame", channels: int) -> NDArray[np.float32]:
     return samples
 
 
-def _mono(planes: NDArray[np.float32]) -> NDArray[np.float32]:
-    if len(planes) == 1:
-        return planes[0]
-    with np.errstate(over="ignore", invalid="ignore"):
-        return sum(planes[1:], start=planes[0]) / np.float32(len(planes))
-
-
-def _joined(parts: list[NDArray[np.float32]]) -> NDArray[np.float32]:
+def _joined(parts: list[_Samples]) -> _Samples:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def _resample(samples: NDArray[np.float32], source_rate: int, rate: int) -> NDArray[np.float32]:
+def _resample(samples: _Samples, source_rate: int, rate: int) -> _Samples:
     if source_rate == rate:
         return samples
     import soxr
@@ -198,7 +242,7 @@ def _check_length(seconds: float, field: str, max_seconds: float) -> None:
         raise RequestError(field, f"the clip is longer than {max_seconds:g} s")
 
 
-def _check_level(clips: list[NDArray[np.float32]], field: str) -> None:
+def _check_level(clips: list[_Samples], field: str) -> None:
     ends = [float(end) for clip in clips if len(clip) for end in (clip.min(), clip.max())]
     if not all(map(math.isfinite, ends)):
         raise RequestError(field, "the clip has samples that are NaN or infinite")
@@ -206,4 +250,4 @@ def _check_level(clips: list[NDArray[np.float32]], field: str) -> None:
     if max(-low, high) > _MAX_PEAK:
         raise RequestError(field, f"samples reach {max(-low, high):.3g}; scale them to -1..1")
     if high - low < _MIN_SWING:
-        raise RequestError(field, "the clip is silent, or its channels cancel each other")
+        raise RequestError(field, "the clip is silent")

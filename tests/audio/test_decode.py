@@ -1,10 +1,12 @@
 """Reference clips as people have them."""
 
+import io
 import struct
 import tracemalloc
 
 import numpy as np
 import pytest
+import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -75,6 +77,38 @@ def test_mono_at_the_codecs_rate_is_untouched():
     assert np.array_equal(decode(sound_file(samples, subtype="FLOAT"), RATE), samples)
 
 
+def hiss(shape, level=0.003):
+    return level * np.random.default_rng(0).standard_normal(shape)
+
+
+@pytest.mark.parametrize("container", ["WAV", "FLAC", "CAF", "OGG"])
+@pytest.mark.parametrize("gains", [(1, -1), (-0.6, 1), (1, -0.5, -0.5), (1, -1, 1, -1)], ids=str)
+def test_channels_that_oppose_each_other_keep_the_voice(container, gains):
+    miswired = channels(len(gains)) * gains + hiss((RATE // 2, len(gains)))
+    samples = decode(sound_file(miswired, container=container), RATE)
+    assert abs(np.corrcoef(samples, sine())[0, 1]) > 0.99
+    assert samples.std() == pytest.approx(sine().std(), rel=0.05)
+
+
+def test_channels_that_oppose_each_other_for_a_while_keep_the_voice():
+    voice = sine(6)
+    right = voice * np.where(np.arange(len(voice)) < 4 * RATE, 1, -1)
+    samples = decode(sound_file(np.stack([voice, right], 1), subtype="FLOAT"), RATE)
+    assert np.allclose(samples, voice, atol=1e-6)
+
+
+@pytest.mark.parametrize("right", [sine(pitch=470), sine() / 3, 0 * sine(), hiss(RATE // 2, 0.2)])
+def test_other_channels_are_averaged(right):
+    samples = decode(sound_file(np.stack([sine(), right], 1), subtype="FLOAT"), RATE)
+    assert np.allclose(samples, (sine() + right) / 2, atol=1e-6)
+
+
+@pytest.mark.parametrize("tail", [b"", b"LIST\4\0\0\0INFO"])
+def test_a_plain_wav_gives_the_samples_that_libsndfile_does(tail):
+    flac = sound_file(soundfile.read(io.BytesIO(sound_file()), dtype="int16")[0], container="FLAC")
+    assert np.array_equal(decode(sound_file() + tail, RATE), decode(flac, RATE))
+
+
 def test_joined_mp3_files_may_differ_in_rate():
     joined = compressed("mp3", "libmp3lame") + compressed("mp3", "libmp3lame", rate=32000)
     samples = decode(joined, RATE)
@@ -101,7 +135,6 @@ def test_amr_keeps_its_length_and_its_pauses(wide, container, middle):
         (lambda: b"This is a transcript, sent by mistake." * 9, "not audio"),
         (lambda: sound_file(np.zeros(RATE)), "silent"),
         (lambda: sound_file(np.full(RATE, 0.5)), "silent"),
-        (lambda: sound_file(channels(2) * [1, -1]), "channels cancel"),
         (lambda: sound_file(np.array([0.5])), "too short"),
         (lambda: sound_file(np.append(sine(), np.nan), subtype="FLOAT"), "NaN"),
         (lambda: sound_file(np.append(sine(), np.inf), 8000, subtype="FLOAT"), "infinite"),
