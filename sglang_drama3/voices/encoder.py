@@ -2,8 +2,9 @@
 
 import asyncio
 import hashlib
+import logging
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -14,7 +15,10 @@ from numpy.typing import NDArray
 from sglang_drama3.codec.config import WEIGHTS_FILE
 from sglang_drama3.errors import CheckpointError, RequestError
 from sglang_drama3.takes import Backend, Codes
+from sglang_drama3.voices.files import read_codes, write_codes
 from sglang_drama3.voices.sharing import SharedWork
+
+logger = logging.getLogger(__name__)
 
 Samples = NDArray[np.float32]
 # (file content, field to blame) -> mono samples at the codec's rate. Raises RequestError.
@@ -78,6 +82,20 @@ class ClipEncoder:
         if clip.codes is not None:
             return clip.codes
         return await self._encoding.result(clip.key, lambda: self._encode(clip))
+
+    async def encode_kept(
+        self, cache: Path, key: str, load: Callable[[], Awaitable[LoadedClip]]
+    ) -> Codes:
+        """Keeps the codes in the folder `cache`, so that they are the same after a restart."""
+        path = cache / f"{key}.npy"
+        if (codes := await asyncio.to_thread(read_codes, path)) is not None:
+            return codes
+        codes = await self.encode(await load())
+        try:
+            await asyncio.to_thread(write_codes, path, codes)
+        except OSError as error:
+            logger.warning("A voice will be encoded again after a restart: %s", error)
+        return codes
 
     async def _encode(self, clip: LoadedClip) -> Codes:
         assert clip.samples is not None

@@ -1,22 +1,20 @@
 """The operator's read-only folder of clips, each with its transcript beside it."""
 
 import asyncio
-import io
 import logging
 import time
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from sglang_drama3.errors import RequestError
 from sglang_drama3.prompt.builder import Clip
 from sglang_drama3.script.cast import check_line
 from sglang_drama3.takes import Codes
+from sglang_drama3.voices import files
 from sglang_drama3.voices.encoder import ClipEncoder
-from sglang_drama3.voices.files import VoiceFileError, VoiceInfo, signature, write_atomically
-from sglang_drama3.voices.textfile import TextFileError, read_transcript, transcript_path
+from sglang_drama3.voices.files import VoiceFileError, VoiceInfo, signature
+from sglang_drama3.voices.textfile import Text, TextFileError, read_transcript, transcript_path
 
 logger = logging.getLogger(__name__)
 
@@ -49,10 +47,13 @@ class _Version:
 class VoiceFolder:
     """Follows changes to the folder. Codes are kept in `cache`, which may be lost at any time."""
 
-    def __init__(self, path: Path, encoder: ClipEncoder, cache: Path) -> None:
+    def __init__(
+        self, path: Path, encoder: ClipEncoder, cache: Path, encoding: str | None = None
+    ) -> None:
+        """`encoding` is that of the transcripts that are not UTF-8."""
         if not path.is_dir():
             raise NotADirectoryError(f"the voices folder {path} is not a folder")
-        self._path, self._encoder, self._cache = path, encoder, cache
+        self._path, self._encoder, self._cache, self._encoding = path, encoder, cache, encoding
         self._scanned: int | None = None  # the folder's modification time
         self._clips: dict[str, Path] = {}
         self._loaded: dict[str, tuple[_Version, Clip]] = {}
@@ -63,7 +64,7 @@ class VoiceFolder:
             logger.warning("%s is used only if api.default_voice is set to default", default)
         for clip in self._clips.values():
             try:
-                _transcript(clip)
+                self._transcript(clip)
             except VoiceFileError as error:
                 logger.warning("The voice %s is left out: %s", clip, error)
 
@@ -86,36 +87,28 @@ class VoiceFolder:
         if loaded and loaded[0] == version:
             return loaded[1]
         try:
-            transcript = await asyncio.to_thread(_transcript, path)
+            transcript = await asyncio.to_thread(self._transcript, path)
             codes = await self._codes(await asyncio.to_thread(path.read_bytes), path.name)
         except OSError as error:
             raise VoiceFileError(f"{path.name} cannot be read") from error
         except RequestError as error:
             raise VoiceFileError(str(error)) from error
-        self._loaded[key] = version, (clip := Clip(transcript, codes))
+        self._loaded[key] = version, (clip := Clip(str(transcript), codes))
         return clip
 
     def _describe(self, clip: Path) -> VoiceInfo | None:
         try:
-            transcript = _transcript(clip)
-            self._encoder.check(clip.read_bytes(), clip.name)
-            return VoiceInfo(clip.stem, transcript, False, int(clip.stat().st_mtime))
+            transcript, data = self._transcript(clip), clip.read_bytes()
+            self._encoder.check(data, clip.name)
+            facts = int(clip.stat().st_mtime), {}, files.fingerprint(data, transcript)
+            return VoiceInfo(clip.stem, str(transcript), False, *facts, transcript.assumed)
         except (VoiceFileError, RequestError, OSError) as error:
             logger.warning("The voice %s is left out: %s", clip, error)
             return None
 
     async def _codes(self, data: bytes, name: str) -> Codes:
-        cached = self._cache / f"{await self._encoder.key(data)}.npy"
-        try:
-            return await asyncio.to_thread(np.load, cached)
-        except (OSError, ValueError, EOFError):
-            codes = await self._encoder.encode(await self._encoder.load(data, name))
-        np.save(content := io.BytesIO(), codes)
-        try:
-            await asyncio.to_thread(write_atomically, cached, content.getvalue())
-        except OSError as error:
-            logger.warning("%s will be encoded again after a restart: %s", name, error)
-        return codes
+        key, load = await self._encoder.key(data), lambda: self._encoder.load(data, name)
+        return await self._encoder.encode_kept(self._cache, key, load)
 
     def _scan(self) -> dict[str, Path]:
         try:
@@ -134,11 +127,16 @@ class VoiceFolder:
             self._scanned = modified if abs(time.time_ns() - modified) > 2e9 else None
         return self._clips
 
-
-def _transcript(clip: Path) -> str:
-    try:
-        transcript = read_transcript(clip)
-        check_line(transcript, f"the transcript of {clip.name}")
-    except (TextFileError, RequestError) as error:
-        raise VoiceFileError(str(error)) from error
-    return transcript
+    def _transcript(self, clip: Path) -> Text:
+        try:
+            transcript = read_transcript(clip, legacy=self._encoding)
+            check_line(transcript, f"the transcript of {clip.name}")
+        except (TextFileError, RequestError) as error:
+            raise VoiceFileError(str(error)) from error
+        if transcript.assumed:
+            logger.warning(
+                "The transcript of %s is not UTF-8, and was read as %s: %r. If that is wrong, save "
+                "it as UTF-8 or set api.voices.encoding",
+                *(clip, transcript.assumed, transcript[:80]),
+            )
+        return transcript

@@ -5,14 +5,19 @@ import hashlib
 import logging
 import time
 import unicodedata
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sglang_drama3.errors import BackendError, RequestError
 from sglang_drama3.prompt.builder import Clip
+from sglang_drama3.prompt.text import speaker_tag
 from sglang_drama3.script.cast import check_line
+from sglang_drama3.takes import Codes
 from sglang_drama3.voices import files
 from sglang_drama3.voices.encoder import ClipEncoder, LoadedClip
 from sglang_drama3.voices.files import StoredVoice, VoiceFileError, VoiceInfo
@@ -25,6 +30,9 @@ logger = logging.getLogger(__name__)
 
 MAX_NAME_CHARS = 128
 MAX_TRANSCRIPT_CHARS = 8192
+_CACHE = "cache"
+
+_Sound = tuple[Codes, NDArray[np.int16]]
 
 
 class VoiceStore:
@@ -38,9 +46,10 @@ class VoiceStore:
         self._encoder = encoder
         self._folder: VoiceFolder | None = None
         if settings.dir:
-            cache = self._path / "cache"
-            self._folder = VoiceFolder(Path(settings.dir).expanduser(), encoder, cache)
-        self._opened: dict[Path, tuple[tuple[int, ...], StoredVoice]] = {}
+            folder, cache = Path(settings.dir).expanduser(), self._path / _CACHE
+            self._folder = VoiceFolder(folder, encoder, cache, settings.encoding)
+        # By the file's signature: the voice, or what is wrong with it.
+        self._opened: dict[Path, tuple[tuple[int, ...], StoredVoice | str]] = {}
         self._writing = asyncio.Lock()
         files.remove_abandoned(self._path)
 
@@ -53,34 +62,60 @@ class VoiceStore:
             if self._folder and (clip := await self._folder.get(key)):
                 return clip
             path = self._file(key)
-            voice = self._open(path)
+            voice = (
+                self._open(path)
+                if self._is_unchanged(path)
+                else await asyncio.to_thread(self._open, path)
+            )
             if voice and voice.codec != self._encoder.codec:
                 voice = await self._encode_again(path)
         except VoiceFileError as error:
             raise RequestError(field, f"names a voice that cannot be used: {error}") from error
-        return Clip(voice.info.transcript, voice.codes) if voice else None
+        return Clip(voice.info.transcript or speaker_tag(0), voice.codes) if voice else None
 
     async def upload(
         self,
         name: str,
         data: bytes,
-        transcript: str,
+        transcript: str | None,
         details: dict[str, str | int],
         field: str = "audio_sample",
     ) -> tuple[VoiceInfo, bool]:
         """Encodes and stores a clip. Also says whether it replaced an earlier upload."""
+
+        async def sound() -> _Sound:
+            clip = await self._encoder.load(data, field, need_samples=True)
+            assert clip.samples is not None
+            samples = await asyncio.to_thread(_to_16_bits, clip.samples)
+            return await self._encoder.encode(clip), samples
+
+        return await self.add(name, transcript, details, sound)
+
+    async def add(
+        self,
+        name: str,
+        transcript: str | None,
+        details: dict[str, str | int],
+        sound: Callable[[], Awaitable[_Sound]],
+    ) -> tuple[VoiceInfo, bool]:
+        """`sound` gives the codes and their samples. It is called once all else has passed."""
         name = _check_name(name)
         self._refuse_read_only(name)
         path = self._file(name_key(name))
-        if len(transcript) > MAX_TRANSCRIPT_CHARS:
+        if len(transcript or "") > MAX_TRANSCRIPT_CHARS:
             raise RequestError("ref_text", f"must have at most {MAX_TRANSCRIPT_CHARS} characters")
-        check_line(transcript, "ref_text")
+        if transcript is not None:
+            check_line(transcript, "ref_text")
         await asyncio.to_thread(self._check_room, path)
-        clip = await self._encoder.load(data, field, need_samples=True)
-        info = VoiceInfo(name, transcript, True, int(time.time()), dict(details))
-        voice = StoredVoice(info, await self._encoder.encode(clip), self._encoder.codec)
-        async with self._writing:
-            return info, await asyncio.to_thread(self._save, path, voice, clip)
+        codes, samples = await sound()
+        info = VoiceInfo(name, transcript or "", True, int(time.time()), dict(details))
+        voice = StoredVoice(info, codes, self._encoder.codec)
+
+        async def save() -> bool:
+            async with self._writing:
+                return await asyncio.to_thread(self._save, path, voice, samples)
+
+        return info, await asyncio.shield(save())  # the lock must outlast a caller who leaves
 
     async def delete(self, name: str) -> bool:
         """Removes an upload; False if there is none of that name."""
@@ -96,38 +131,57 @@ class VoiceStore:
                 return False
         return True
 
+    def _is_unchanged(self, path: Path) -> bool:
+        return files.signature(path) == self._opened.get(path, (None,))[0]
+
     def _open(self, path: Path) -> StoredVoice | None:
+        """Blocks if the file has changed, since all of it is checked."""
         signature, opened = files.signature(path), self._opened.get(path)
         if signature is None:
             self._opened.pop(path, None)
             return None
         if opened is None or opened[0] != signature:
-            opened = self._opened[path] = signature, files.read_voice(path)
+            opened = self._opened[path] = signature, self._read(path)
+        if isinstance(opened[1], str):
+            raise VoiceFileError(opened[1])
         return opened[1]
 
+    def _read(self, path: Path) -> StoredVoice | str:
+        try:
+            voice = files.read_voice(path)
+            if path != self._file(name_key(voice.info.name)):
+                raise files.damaged(path)
+        except VoiceFileError as error:
+            logger.warning("The voice in %s is left out: %s", path, error)
+            if isinstance(error.__cause__, OSError):  # may pass while the file stays as it is
+                raise
+            return str(error)
+        return voice
+
     async def _encode_again(self, path: Path) -> StoredVoice | None:
-        """Codes mean nothing to another codec, so the voice is encoded from its samples."""
+        """Codes mean nothing to another codec, so the voice is encoded from its samples.
+
+        Its file stays as it is, since a server with the first codec may use the store again.
+        """
         async with self._writing:
-            voice = self._open(path)
+            voice = await asyncio.to_thread(self._open, path)
             if voice is None or voice.codec == self._encoder.codec:
                 return voice
+            signature = self._opened[path][0]
             samples = await asyncio.to_thread(files.read_samples, path)
-            key = await self._encoder.key(samples.tobytes())
-            clip = LoadedClip(f"samples/{key}", len(samples), samples=samples / np.float32(32768))
-            voice = replace(
-                voice, codes=await self._encoder.encode(clip), codec=self._encoder.codec
-            )
-            try:
-                await asyncio.to_thread(files.write_voice, path, voice, samples)
-            except OSError as error:
-                logger.warning("Cannot save the new codes of %s: %s", path, error)
+            key = f"samples-{await self._encoder.key(samples.tobytes())}"
+
+            async def load() -> LoadedClip:
+                return LoadedClip(key, len(samples), samples=samples / np.float32(32768))
+
+            codes = await self._encoder.encode_kept(self._path / _CACHE, key, load)
+            voice = replace(voice, codes=codes, codec=self._encoder.codec)
+            self._opened[path] = signature, voice
             return voice
 
-    def _save(self, path: Path, voice: StoredVoice, clip: LoadedClip) -> bool:
-        assert clip.samples is not None
+    def _save(self, path: Path, voice: StoredVoice, samples: NDArray[np.int16]) -> bool:
         self._check_room(path)
         replaced = path.exists()
-        samples = np.clip(np.rint(clip.samples * 32768), -32768, 32767).astype(np.int16)
         try:
             files.write_voice(path, voice, samples)
         except OSError as error:
@@ -157,11 +211,9 @@ class VoiceStore:
     def _infos(self, uploaded_only: bool) -> list[VoiceInfo]:
         found = {}
         for path in self._stored():
-            try:
-                if (voice := self._open(path)) and path == self._file(name_key(voice.info.name)):
+            with suppress(VoiceFileError):  # it has been logged
+                if voice := self._open(path):
                     found[name_key(voice.info.name)] = voice.info
-            except VoiceFileError as error:
-                logger.warning("The voice in %s is left out: %s", path, error)
         if self._folder:
             found = {key: info for key, info in found.items() if key not in self._folder}
         if self._folder and not uploaded_only:
@@ -172,6 +224,10 @@ class VoiceStore:
     async def list(self, uploaded_only: bool = False) -> list[VoiceInfo]:
         """Every voice that can be used, by name. The folder's first listing decodes its clips."""
         return await asyncio.to_thread(self._infos, uploaded_only)
+
+
+def _to_16_bits(samples: NDArray[np.float32]) -> NDArray[np.int16]:
+    return np.clip(np.rint(samples * 32768), -32768, 32767).astype(np.int16)
 
 
 def _check_name(name: str) -> str:

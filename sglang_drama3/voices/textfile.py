@@ -5,6 +5,8 @@ import re
 import unicodedata
 from pathlib import Path
 
+import regex
+
 from sglang_drama3.prompt.text import INVISIBLE_MARKS
 
 _UNICODE = (
@@ -25,8 +27,13 @@ _DOCUMENTS = {b"PK\x03\x04": "a Word or zip", b"%PDF-": "a PDF", b"{\\rtf": "an 
 _LINE_BREAK = re.compile("(?<!\r)\r++\n|[\r\f\v\x85\u2028\u2029]")
 _CONTROL = re.compile("[\x00-\x08\x0e-\x1f\x7f-\x9f]")
 _INVISIBLE = re.compile(f"[{INVISIBLE_MARKS}]")  # joined files have byte-order marks inside
+# Normalising takes the square of such a run's length. Unicode's own limit for streams is 30.
+_MAX_MARKS = 100
+_MARK_RUN = regex.compile(rf"(?<!\p{{M}})\p{{M}}{{{_MAX_MARKS + 1}}}")
 _SAVE_AS = "save it as plain text in UTF-8"
 _SAMPLE_BYTES = 4096
+_ASCII = bytes(range(128))
+_WESTERN_PRIOR = 8
 
 
 class TextFileError(ValueError):
@@ -47,19 +54,24 @@ class Text(str):
         return self
 
 
-def read_text(path: Path, encoding: str | None = None) -> Text:
+def read_text(path: Path, encoding: str | None = None, legacy: str | None = None) -> Text:
     try:
-        return decode_text(path.read_bytes(), encoding)
+        return decode_text(path.read_bytes(), encoding, legacy)
     except OSError as error:
         raise TextFileError(f"cannot be read: {error.strerror}") from error
 
 
-def decode_text(data: bytes, encoding: str | None = None) -> Text:
-    """NFC text whose lines end in `\\n`, from `encoding` or else from the likeliest one."""
+def decode_text(data: bytes, encoding: str | None = None, legacy: str | None = None) -> Text:
+    """NFC text whose lines end in `\\n`, from `encoding` or else from the likeliest one.
+
+    `legacy` names an encoding for several texts at once, of which some may be Unicode.
+    """
     for magic, kind in _DOCUMENTS.items():
         if data.startswith(magic):
             raise TextFileError(f"is {kind} file; {_SAVE_AS}")
     used = codec_name(encoding) if encoding else _guess(data, len(data))
+    if legacy and used not in (*_UNICODE, "ascii") and not encoding:
+        used = encoding = codec_name(legacy)
     try:
         text = data.decode(used)
     except UnicodeDecodeError as error:
@@ -69,11 +81,16 @@ def decode_text(data: bytes, encoding: str | None = None) -> Text:
     # DOS tools end a file with Ctrl-Z.
     text = _LINE_BREAK.sub("\n", _INVISIBLE.sub("", text).rstrip("\x1a\0"))
     if control := _CONTROL.search(text):
-        line = text.count("\n", 0, control.start()) + 1
-        raise TextFileError(
-            f"has control character U+{ord(control[0]):04X} on line {line}; {_SAVE_AS}"
-        )
+        problem = f"control character U+{ord(control[0]):04X}"
+        raise TextFileError(f"has {problem} on line {_line(text, control.start())}; {_SAVE_AS}")
+    if run := _MARK_RUN.search(text):
+        problem = f"over {_MAX_MARKS} combining marks in a row"
+        raise TextFileError(f"has {problem} on line {_line(text, run.start())}")
     return Text(unicodedata.normalize("NFC", text), None if encoding or used in _PLAIN else used)
+
+
+def _line(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
 
 
 def decode_json(data: bytes, encoding: str | None = None) -> str:
@@ -96,8 +113,9 @@ def codec_name(encoding: str) -> str:
 def _guess(data: bytes, sample_bytes: int, among: tuple[str, ...] | None = None) -> str:
     import chardet
 
-    found = chardet.detect(
+    candidates = chardet.detect_all(
         data,
+        ignore_threshold=True,
         encoding_era=chardet.EncodingEra.MODERN_WEB,
         max_bytes=max(sample_bytes, 1),
         compat_names=False,
@@ -105,16 +123,21 @@ def _guess(data: bytes, sample_bytes: int, among: tuple[str, ...] | None = None)
         include_encodings=among,
         no_match_encoding="utf-8",
     )
-    return found["encoding"] or "utf-8"  # None is its word for bytes that look like no text
+    # Windows-1252 is the commonest by far, which counts while few bytes tell the encodings apart:
+    # by its score alone, `Non è vero` is Russian.
+    telling = len(data[:sample_bytes].translate(None, _ASCII))
+    weights = {"cp1252": 1 + _WESTERN_PRIOR / max(telling, 1)}
+    best = max(candidates, key=lambda c: c["confidence"] * weights.get(c["encoding"] or "", 1))
+    return best["encoding"] or "utf-8"  # None is its word for bytes that look like no text
 
 
-def read_transcript(clip: Path, encoding: str | None = None) -> Text:
+def read_transcript(clip: Path, encoding: str | None = None, legacy: str | None = None) -> Text:
     """The text in the `.txt` or `.lab` file beside a clip, on one line."""
     path = transcript_path(clip)
     if path is None:
         raise TextFileError(f"{clip.name} has no transcript; put its words in {clip.stem}.txt")
     try:
-        text = read_text(path, encoding)
+        text = read_text(path, encoding, legacy)
     except TextFileError as error:
         raise TextFileError(f"{path.name} {error}") from error
     if not (words := text.split()):

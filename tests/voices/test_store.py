@@ -21,6 +21,7 @@ from tests.script.scripted import ScriptedBackend
 
 # Never regenerate this: it stands for the files that users already have.
 FORMAT_1 = Path(__file__).parent / "format_1"
+CHECKSUMMED = Path(__file__).parent / "format_1_checksummed"
 
 
 def decode(data, field):
@@ -81,12 +82,15 @@ async def test_another_codec_encodes_the_voice_again_once(tmp_path):
     store, _ = open_store(tmp_path)
     await store.upload("anna", audio(0), "Hello.", {})
     codes = (await store.get("anna", "voice")).codes
+    (path,) = (tmp_path / "store").iterdir()
+    stored = path.read_bytes()
     for encodings in (1, 0):
         store, backend = open_store(tmp_path, "codec-b")
         voices = await asyncio.gather(*[store.get("anna", "voice") for _ in range(3)])
         assert backend.encoded == encodings
         # The stand-in's codes are a hash of the samples, so these were stored exactly.
         assert all(np.array_equal(voice.codes, codes) for voice in voices)
+    assert path.read_bytes() == stored
 
 
 async def test_format_1_still_opens(tmp_path):
@@ -98,6 +102,67 @@ async def test_format_1_still_opens(tmp_path):
     assert (voice.codes.tolist(), backend.encoded) == ([[n] for n in range(10)], 0)
     (path,) = (tmp_path / "store").iterdir()
     assert files.read_samples(path).tolist() == list(range(-1024, 1024))
+
+
+async def test_a_file_with_a_checksum_still_opens_and_is_checked(tmp_path):
+    shutil.copytree(CHECKSUMMED, tmp_path / "store")
+    store, _ = open_store(tmp_path)
+    voice = await store.get("ben", "voice")
+    assert (voice.text, voice.codes.tolist()) == ("Hello.", [[n, n + 1] for n in range(10)])
+    (path,) = (tmp_path / "store").iterdir()
+    whole = path.read_bytes()
+    for place in range(len(whole)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        with pytest.raises(files.VoiceFileError, match=path.name):
+            files.read_voice(path)
+
+
+async def test_damage_that_parses_is_named_once_and_harms_no_other_voice(tmp_path, caplog):
+    store, _ = open_store(tmp_path)
+    await store.upload("anna", audio(0), "Hello.", {})
+    (path,) = (tmp_path / "store").iterdir()
+    await store.upload("ben", audio(1), "Hello.", {})
+    whole = path.read_bytes()
+    path.write_bytes(whole.replace(b"Hello.", b"Jello."))
+    with pytest.raises(RequestError, match=f"{path.name} is damaged"):
+        await store.get("anna", "voice")
+    assert await names(store) == await names(store) == ["ben"]
+    assert caplog.text.count(str(path)) == 1
+    path.unlink()
+    path.write_bytes(whole)
+    assert await names(store) == ["anna", "ben"]
+
+
+async def test_a_file_under_another_voices_name_is_not_that_voice(tmp_path):
+    store, _ = open_store(tmp_path)
+    await store.upload("anna", audio(0), "Hello.", {})
+    (anna,) = (tmp_path / "store").iterdir()
+    shutil.copy(next(FORMAT_1.iterdir()), anna)
+    with pytest.raises(RequestError, match="damaged"):
+        await store.get("anna", "voice")
+
+
+async def test_damaged_codes_of_a_folder_voice_are_made_again(tmp_path, folder):
+    codes = (await open_store(tmp_path, dir=str(folder))[0].get("anna", "voice")).codes
+    (path,) = (tmp_path / "store" / "cache").iterdir()
+    whole = path.read_bytes()
+    unchecked = whole[:-32]  # as release 0.1 wrote it
+    for content, encodings in (unchecked, 0), (whole[:-36] + b"\7\7\0\0" + whole[-32:], 1):
+        path.write_bytes(content)
+        store, backend = open_store(tmp_path, dir=str(folder))
+        assert np.array_equal((await store.get("anna", "voice")).codes, codes)
+        assert backend.encoded == encodings
+    for place in range(len(whole)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        assert files.read_codes(path) is None
+
+
+async def test_a_folders_legacy_transcript_is_pointed_out_or_read_as_set(tmp_path, folder, caplog):
+    (folder / "Anna.txt").write_bytes("It’s late".encode("mac-roman"))
+    (voice,) = await open_store(tmp_path, dir=str(folder))[0].list()
+    assert f"was read as {voice.assumed_encoding}" in caplog.text
+    (voice,) = await open_store(tmp_path, dir=str(folder), encoding="mac-roman")[0].list()
+    assert (voice.transcript, voice.assumed_encoding) == ("It’s late", None)
 
 
 async def test_damaged_and_newer_files_harm_no_other_voice(tmp_path):
