@@ -13,6 +13,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from sglang_drama3.api.http.failures import Failure, json_response
 from sglang_drama3.api.http.gate import Gate
+from sglang_drama3.api.key import keep_out_of_logs
 from sglang_drama3.api.requests import conventions
 from sglang_drama3.api.routes import batch, edits, fish, schema, speech, voices, websocket
 from sglang_drama3.api.service import Service
@@ -32,6 +33,7 @@ def create_app(
 
     `take_rows` is the engine's limit on a prompt plus the frames sampled from it.
     """
+    keep_out_of_logs()
     service = Service(backend, model_folder, model_name, settings, healthy, take_rows)
 
     @asynccontextmanager
@@ -62,7 +64,6 @@ async def _pass_to_gate(_: Request, error: Exception) -> Response:
 
 
 def _add_server_routes(app: FastAPI, service: Service) -> None:
-    @app.head("/health", include_in_schema=False)
     @app.get("/health", **schema.PLAIN)
     async def health() -> Response:
         running = service.accepting

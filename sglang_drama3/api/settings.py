@@ -2,18 +2,21 @@
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from sglang_drama3.api.key import KEY_VARIABLE, ApiKey
 from sglang_drama3.script.settings import ScriptSettings
 from sglang_drama3.voices.settings import VoiceSettings
 
 
 class ApiSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, hide_input_in_errors=True
+    )
 
-    api_key: str | None = Field(
+    api_key: ApiKey | None = Field(
         default=None,
-        min_length=1,
         repr=False,
-        description="Bearer key that every route but /health requires.",
+        exclude_if=lambda key: key is None,  # so a null in a config is one that its user wrote
+        description=f"Bearer key that the API requires. By default ${KEY_VARIABLE}.",
     )
     public_voice_names: bool = Field(
         default=False,
@@ -37,7 +40,7 @@ class ApiSettings(BaseModel):
     root_path: str = Field(
         default="",
         pattern=r"^(/[A-Za-z0-9._~-]+)*/?$",
-        description="The path prefix, such as /tts, that a proxy in front strips from requests.",
+        description="The path prefix, such as /tts, under which a proxy serves this server.",
     )
     page: bool = Field(default=True, description="Serve a page for trying voices at /.")
     openai_conventions: bool = Field(
@@ -60,7 +63,9 @@ class ApiSettings(BaseModel):
         description="Bodies and WebSocket messages held at once; more large ones get 503.",
     )
     reader_timeout_s: float = Field(
-        default=60.0, gt=0, description="Seconds that a caller may neither read nor send."
+        default=60.0,
+        gt=0,
+        description="Seconds that a caller may take over its headers, or neither read nor send.",
     )
     access_log: bool = Field(default=False, description="Log a line for every request.")
     script: ScriptSettings = Field(default_factory=ScriptSettings)

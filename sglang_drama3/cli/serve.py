@@ -10,6 +10,7 @@ from typing import Any, get_origin
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
 
 from sglang_drama3.api.settings import ApiSettings
 from sglang_drama3.cli import presets
@@ -29,8 +30,7 @@ def main(argv: list[str]) -> int:
         with ExitStack() as stack:
             _serve(arguments, passed_on, stack)
     except ValidationError as error:
-        problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-        return _refuse("; ".join(problems))
+        return _refuse("; ".join(map(_problem, error.errors())))
     except (ValueError, OSError, BackendError) as error:
         return _refuse(str(error))
     return 0
@@ -44,17 +44,26 @@ def _serve(arguments: argparse.Namespace, passed_on: list[str], stack: ExitStack
     model_path, device = arguments.model_path, arguments.device
     if arguments.demo:
         print(_DEMO_NOTICE, file=sys.stderr, flush=True)
+    from sglang_drama3.runtime.launchers.command import configured, serve
+
+    if arguments.demo:
         from sglang_drama3.synthetic import write_checkpoint
 
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="drama3-demo-")))
-        model_path, device = write_checkpoint(scratch / "checkpoint"), device or "cpu"
-        # Codes from the demo's codec mean nothing to the real one, so they stay out of its store.
-        settings.setdefault("voices", {}).setdefault("store_dir", str(scratch / "voices"))
+        model_path = write_checkpoint(scratch / "checkpoint")
+        config = configured(passed_on) if passed_on else None
+        if config is None or config.device == "auto":
+            device = device or "cpu"
+        # The demo's uploads stay out of the usual store, but go to one that the user chose.
+        if not (config.api.voices if config else VoiceSettings()).chosen_store():
+            settings.setdefault("voices", {}).setdefault("store_dir", str(scratch / "voices"))
         passed_on = ["--model-name", "demo-noise", *passed_on]
-
-    from sglang_drama3.runtime.launchers.command import serve
-
     serve(model_path, device, arguments.host, arguments.port, settings, passed_on)
+
+
+def _problem(error: ErrorDetails) -> str:
+    place, message = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ")
+    return f"{place}: {message}" if place else message
 
 
 def _refuse(message: str) -> int:

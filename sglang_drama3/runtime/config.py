@@ -3,7 +3,7 @@
 import functools
 from typing import Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 from sglang_omni.config.schema import (
     EngineArgs,
     EngineStageConfig,
@@ -97,6 +97,7 @@ class Drama3VocoderStage(StageConfig):
 class Drama3ServerConfig(PipelineConfig):
     """tts_engine -> vocoder, behind our own HTTP app."""
 
+    model_config = ConfigDict(hide_input_in_errors=True)  # the input holds the API key
     architecture: ClassVar[str] = "FishOmniModel"
     stage_config_types: ClassVar[dict[str, type[StageConfig]]] = {
         ENGINE_STAGE: Drama3EngineStage,
@@ -134,6 +135,19 @@ class Drama3ServerConfig(PipelineConfig):
             ),
         ]
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_a_misread_key(cls, values: Any) -> Any:
+        """Values with a `config_cls` come from YAML, which reads 0123 as 83 and `none` as unset."""
+        api = values.get("api") if isinstance(values, dict) and "config_cls" in values else None
+        if isinstance(api, dict) and not isinstance(key := api.get("api_key", ""), str):
+            read_as = "empty" if key is None else f"a value of type {type(key).__name__}"
+            raise ValueError(
+                f"api.api_key was read as {read_as}; put the key in quotes, or leave the setting "
+                "out to serve without one"
+            )
+        return values
 
     def model_post_init(self, context: Any = None) -> None:
         super().model_post_init(context)

@@ -133,10 +133,12 @@ def upload(client, name, data=None, filename="clip.wav", media_type="audio/wav",
 
 
 @contextlib.contextmanager
-def raw_request(client, body, path=SPEECH, length=None, version="1.1"):
+def raw_request(client, body, path=SPEECH, length=None, version="1.1", kind=None):
     """A socket that has sent a POST, and takes only a few kilobytes until it is read."""
     body = body if isinstance(body, bytes) else json.dumps(body).encode()
     lines = [f"POST {path} HTTP/{version}", "Host: test", f"Content-Length: {length or len(body)}"]
+    if kind:
+        lines.append(f"Content-Type: {kind}")
     if key := client.headers.get("authorization"):
         lines.append(f"Authorization: {key}")
     with socket.socket() as connection:

@@ -11,6 +11,7 @@ import numpy as np
 import uvicorn
 
 from sglang_drama3.api.app import create_app
+from sglang_drama3.api.http.server import uvicorn_config
 from sglang_drama3.api.settings import ApiSettings
 from sglang_drama3.errors import BackendError
 from sglang_drama3.takes import AudioPacket, TakeEnd
@@ -88,9 +89,7 @@ class ScriptedServer:
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.port = self.listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
-        config = uvicorn.Config(
-            self.app, log_config=None, timeout_graceful_shutdown=1, ws_per_message_deflate=False
-        )
+        config = uvicorn_config(self.app, settings, log_config=None, timeout_graceful_shutdown=1)
         self.uvicorn = uvicorn.Server(config)
 
     async def serve(self):

@@ -50,6 +50,19 @@ def test_api_flags_become_settings_and_dotted_flags_pass_on(launched):
     assert launched.flags == ["--config", preset, "--vocoder.gpu", "1"]
 
 
+@pytest.mark.parametrize("way", ["file", "dotted", "flag", "variable"])
+def test_the_demo_keeps_the_store_that_its_user_chose(launched, monkeypatch, tmp_path, way):
+    config = tmp_path / "config.yaml"
+    config.write_text("config_cls: Drama3ServerConfig\ndevice: cuda\napi: {voices: {store_dir: a}}")
+    if way == "variable":
+        monkeypatch.setenv("SPEAKER_SAMPLES_DIR", "a")
+    flags = {"file": f"--config {config}", "dotted": "--api.voices.store_dir a"}
+    flags |= {"flag": "--voices-store-dir a", "variable": ""}
+    assert status(f"serve --demo {flags[way]}") == 0
+    assert launched.api == ({"voices": {"store_dir": "a"}} if way == "flag" else {})
+    assert launched.device == (None if way == "file" else "cpu")
+
+
 def test_the_demo_warns_of_noise_and_leaves_nothing_behind(launched, capsys):
     assert status("serve --demo") == 0
     assert "the audio is noise" in capsys.readouterr().err

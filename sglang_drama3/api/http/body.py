@@ -1,6 +1,7 @@
 """Reads request bodies within the limits on their size, their sum and their pace."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ __all__ = [
 ]
 
 _SMALL_BODY_BYTES = 256 << 10  # never refused for the sake of others; `max_requests` bounds these
+_MIN_BYTES_PER_S = 1024  # or a byte a minute would hold a request's place for ever
 
 
 class BodyLimits:
@@ -52,16 +54,20 @@ class LimitedBody:
     def __init__(self, receive: Receive, limits: BodyLimits) -> None:
         self._receive, self._limits = receive, limits
         self._bytes, self._complete = 0, False
+        self._patience_s = limits.timeout_s
 
     async def __call__(self) -> Message:
         if self._complete:
             return await self._receive()
+        since = time.monotonic()
         try:
-            async with asyncio.timeout(self._limits.timeout_s):
+            async with asyncio.timeout(self._patience_s):
                 message = await self._receive()
         except TimeoutError:
-            raise Failure(408, "the request body stopped arriving") from None
+            raise Failure(408, "the request body stopped arriving, or came too slowly") from None
         added = len(message.get("body", b""))
+        earned_s = added / _MIN_BYTES_PER_S - (time.monotonic() - since)
+        self._patience_s = min(self._patience_s + earned_s, self._limits.timeout_s)
         self._limits.check(self._bytes + added, added)
         self._bytes += added
         self._limits.held += added

@@ -23,6 +23,7 @@ _CALLER_ID = re.compile(rb"[\x21-\x7e]{1,200}")
 _EXPOSED_HEADERS = (
     "Content-Disposition",
     "Retry-After",
+    "X-Assumed-Encoding",
     "X-Bit-Depth",
     "X-Cached-Tokens",
     "X-Channels",
@@ -53,11 +54,12 @@ class Gate:
     def __init__(self, app: ASGIApp, settings: ApiSettings, metrics: Metrics) -> None:
         self._app, self._settings, self._metrics = app, settings, metrics
         self._key = settings.api_key.encode() if settings.api_key else None
+        self._prefix = settings.root_path.rstrip("/")
         self._bodies = BodyLimits(settings)
         self._cross_origin = CORSMiddleware(
             self._admit,
             allow_origins=settings.allowed_origins,
-            allow_methods=["GET", "POST", "DELETE"],
+            allow_methods=["GET", "HEAD", "POST", "DELETE"],
             allow_headers=["*"],
             allow_credentials="*" not in settings.allowed_origins,
             expose_headers=_EXPOSED_HEADERS,
@@ -67,6 +69,7 @@ class Gate:
         if scope["type"] == "lifespan":
             await self._app(scope, receive, send)
             return
+        scope = self._routed(scope)
         scope["connection"] = connection = Connection(receive, self._settings.reader_timeout_s)
         if any(name == b"origin" for name, _ in scope["headers"]):
             await self._cross_origin(scope, receive, send)
@@ -74,6 +77,18 @@ class Gate:
             await self._admit(scope, receive, send)
         if connection.timed_out:
             self._metrics.reader_timeouts.inc()
+
+    def _routed(self, scope: Scope) -> Scope:
+        """HEAD is answered as GET: the server keeps its own scope, and so drops the body."""
+        scope = dict(scope)
+        if scope.get("method") == "HEAD":
+            scope["method"] = "GET"
+        if prefix := self._prefix:
+            # Some proxies strip the prefix, and some do not. A prefix such as /v1 must be stripped.
+            kept = f"{scope['path']}/".startswith(f"{prefix}/") and _is_admin(f"{prefix}/")
+            scope["root_path"] = prefix
+            scope["path"] = prefix + (scope["path"].removeprefix(prefix if kept else "") or "/")
+        return scope
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
@@ -148,7 +163,7 @@ class Gate:
 
     def _is_public(self, scope: Scope, path: str) -> bool:
         if _is_page(path):  # fixed files, which ask for the key themselves
-            return scope.get("method") in ("GET", "HEAD")
+            return scope.get("method") == "GET"
         return path == "/health" or (
             self._settings.public_voice_names
             and (scope.get("method"), path) == ("GET", "/v1/audio/voices")

@@ -15,6 +15,7 @@ from sglang_drama3.api.requests.models import (
     SessionConfig,
     SpeechRequest,
 )
+from sglang_drama3.api.requests.voices import NewVoice
 from sglang_drama3.audio.formats import FORMATS
 
 _REFERENCE = "#/components/schemas/{model}"
@@ -86,14 +87,17 @@ class EncodeReply(BaseModel):
 
 
 class UploadedVoice(BaseModel):
+    id: str
+    object: Literal["audio.voice"]
     name: str
-    consent: str
+    consent: str | None = None
     created_at: int
-    file_size: int
-    mime_type: str
+    file_size: int | None = None
+    mime_type: str | None = None
     ref_text: str
     speaker_description: str | None = None
     warning: str | None = None
+    assumed_encodings: dict[str, str] | None = Field(None, description="By field, if not UTF-8.")
 
 
 class ListedVoice(BaseModel):
@@ -104,6 +108,8 @@ class ListedVoice(BaseModel):
 class VoiceList(BaseModel):
     voices: list[ListedVoice] | None = None
     uploaded_voices: list[UploadedVoice] | None = None
+    fingerprints: dict[str, str] | None = Field(None, description="Of each clip and its words.")
+    assumed_encodings: dict[str, str] | None = Field(None, description="Of folder transcripts.")
     uploaded_voice_names: list[str] | None = Field(None, description="With `names_only` alone.")
 
 
@@ -136,7 +142,8 @@ OUTCOME = _route(_json(SpeechOutcome))
 BATCH = _route(_json(BatchReply), _json(BatchRequest))
 ENCODE = _route(_json(EncodeReply), _json(EncodeRequest) | _form([], []))
 UPLOAD = _route(
-    _json(UploadedVoice), _form(["name", "consent", "ref_text"], ["speaker_description"])
+    _json(UploadedVoice),
+    _form(["name", "consent"], ["ref_text", "speaker_description", "encoding"]) | _json(NewVoice),
 )
 VOICES = _route(_json(VoiceList))
 PLAIN = _route({"application/json": {"schema": {"type": "object"}}})
@@ -148,7 +155,7 @@ _REPLIES = SpeechOutcome, BatchReply, EncodeReply, VoiceList, ErrorReply
 def describe(app: FastAPI) -> dict[str, Any]:
     document = get_openapi(title=app.title, version=app.version, routes=app.routes)
     _, definitions = models_json_schema(
-        [(model, "validation") for model in (*_REQUESTS, *_REPLIES)],
+        [(model, "validation") for model in (*_REQUESTS, NewVoice, *_REPLIES)],
         ref_template=_REFERENCE,
     )
     document.setdefault("components", {}).setdefault("schemas", {}).update(definitions["$defs"])

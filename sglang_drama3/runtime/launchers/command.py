@@ -3,12 +3,18 @@
 import argparse
 import gc
 import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from sglang_drama3.api.settings import ApiSettings
 from sglang_drama3.runtime.config import ENGINE_STAGE, Drama3ServerConfig
 from sglang_drama3.runtime.launchers.register import register
+
+# YAML takes a key that starts with * or ! for a name, and its error would repeat it.
+_YAML_NAME = re.compile(r"(undefined alias|undefined tag handle|constructor for the tag) .*")
 
 
 def serve(
@@ -34,14 +40,10 @@ def serve(
     ):
         if value is not None:
             dotted += [flag, str(value)]
-    gc.disable()  # collecting would take a fifth of the time of these imports
-    try:
+    with _importing():
         config = load_config(flags.config, dotted)
         from sglang_omni.serve.launcher import DEFAULT_TTS_BATCH_MAX_ITEMS, launch_server
         from sglang_omni.utils.logging import configure_dependency_loggers
-    finally:
-        gc.freeze()
-        gc.enable()
     config.api = ApiSettings.model_validate(_merged(config.api.model_dump(), api_settings))
     configure_dependency_loggers()
     launch_server(
@@ -57,12 +59,36 @@ def serve(
     )
 
 
+def configured(extra_args: list[str]) -> Drama3ServerConfig:
+    """What the config file and the dotted flags among `extra_args` set."""
+    flags, dotted = _parser().parse_known_args(extra_args)
+    with _importing():
+        return load_config(flags.config, dotted)
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    gc.disable()  # collecting would take a fifth of the time of SGLang's imports
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def load_config(path: str | Path | None, dotted: list[str]) -> Drama3ServerConfig:
     """A config file, or the defaults, which equal the preset; then SGLang-Omni's dotted flags."""
     from sglang_omni.config.manager import ConfigManager
 
     register()
-    manager = ConfigManager.from_file(str(path)) if path else ConfigManager(Drama3ServerConfig())
+    try:
+        manager = (
+            ConfigManager.from_file(str(path)) if path else ConfigManager(Drama3ServerConfig())
+        )
+    except ValueError as error:
+        if not _YAML_NAME.search(str(error)):
+            raise
+        raise ValueError(_YAML_NAME.sub(r"\1; put the value in quotes", str(error))) from None
     if not isinstance(manager.config, Drama3ServerConfig):
         raise ValueError(f"{path} must have config_cls: {Drama3ServerConfig.__name__}")
     return manager.merge_config(manager.parse_extra_args(dotted))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import ipaddress
 import logging
 import os
 import re
@@ -11,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-import uvicorn
 from sglang_omni.client import Client
 from sglang_omni.http.admin_auth import resolve_admin_api_key
 from sglang_omni.pipeline.mp_runner import MultiProcessPipelineRunner
@@ -20,6 +20,8 @@ from sglang_omni.serve.openai_api import register_admin
 
 from sglang_drama3 import hub, preflight
 from sglang_drama3.api.app import create_app
+from sglang_drama3.api.http.server import uvicorn_config
+from sglang_drama3.api.key import KEY_VARIABLE, key_from_environment
 from sglang_drama3.api.settings import ApiSettings
 from sglang_drama3.codec.config import CodecConfig
 from sglang_drama3.engine.plan import EngineOptions
@@ -74,6 +76,7 @@ async def run_server(
     settings = _with_stock_flags(
         config.api, allowed_local_media_path, allowed_media_domains, tts_batch_max_items
     )
+    settings = _with_key(settings, host)
     if (voices := settings.voices.dir) and not Path(voices).expanduser().is_dir():
         raise ValueError(f"api.voices.dir is {voices}, which is not a folder")
     port = launcher.find_available_port(host, port)
@@ -113,6 +116,25 @@ async def run_server(
         await runner.stop()
 
 
+def _with_key(settings: ApiSettings, host: str) -> ApiSettings:
+    key = settings.api_key or key_from_environment()
+    if key is None and not _is_loopback(host):
+        logger.warning(
+            "Serving on %s with no API key: whoever reaches the port can speak, and store or "
+            "delete voices. Set %s or api.api_key",
+            host or "every address",
+            KEY_VARIABLE,
+        )
+    return settings.model_copy(update={"api_key": key})
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
 def _checked_model(folder: Path) -> ModelConfig:
     """Finds what is wrong with the checkpoint's sizes, before any stage starts."""
     model, codec = ModelConfig.load(folder), CodecConfig.load(folder)
@@ -145,16 +167,14 @@ class _Server(launcher.PipelineUvicornServer):
         log_level: str,
         drain_timeout_s: float,
     ) -> None:
-        config = uvicorn.Config(
+        config = uvicorn_config(
             app,
+            settings,
             host=host,
             port=port,
             log_level=log_level,
-            access_log=settings.access_log,
             timeout_keep_alive=launcher.KEEP_ALIVE_S,
             timeout_graceful_shutdown=_LAST_WRITES_S,
-            ws_max_size=settings.max_body_bytes,
-            ws_per_message_deflate=False,
         )
         super().__init__(config, freeze_api_gc_on_startup=True)
         self._app, self._drain_timeout_s = app, drain_timeout_s

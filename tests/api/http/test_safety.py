@@ -59,6 +59,20 @@ def test_an_admin_route_answers_only_when_enabled(start, enabled, status):
     assert server.client.post("/pause_generation").status_code == status
 
 
+@pytest.mark.parametrize("path", ["/health", "/v1/models", VOICES, "/docs"])
+def test_head_is_answered_as_get(client, path):
+    head, get = client.head(path), client.get(path)
+    assert (head.status_code, head.content) == (200, b"")
+    assert head.headers["content-length"] == get.headers["content-length"]
+
+
+def test_head_of_health_needs_no_key_and_fails_with_the_server(start):
+    server = start(api_key="secret")
+    assert [server.client.head(path).status_code for path in ("/health", VOICES)] == [200, 401]
+    server.healthy = False
+    assert server.client.head("/health").status_code == 503
+
+
 def test_a_wrong_method_gets_the_common_error_shape(client):
     reply = client.get(SPEECH)
     assert_refused(reply, None, 405)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.api.helpers import (
+    LINE,
     VOICES,
     assert_refused,
     b64,
@@ -34,6 +35,8 @@ def test_a_voice_is_uploaded_listed_used_and_deleted(client):
     stored = upload(client, name, clip, "a.m4a", "audio/x-m4a", speaker_description="Calm").json()
     assert stored.pop("created_at") > 0
     assert stored == {
+        "id": name,
+        "object": "audio.voice",
         "name": name,
         "consent": "on file",
         "file_size": len(clip),
@@ -64,7 +67,7 @@ def test_a_voice_is_uploaded_listed_used_and_deleted(client):
         ({"name": "Default"}, "name"),
         ({"consent": None}, "consent"),
         ({"consent": "c" * 5000}, "consent"),
-        ({"ref_text": None}, "ref_text"),
+        ({"take_id": "speech-0"}, "take_id"),
         ({"ref_text": "\ufeff "}, "ref_text"),
         ({"ref_text": "<speaker:1> Hi."}, "ref_text"),
         ({"gain": "3"}, "gain"),
@@ -100,6 +103,71 @@ def test_a_transcript_is_read_as_it_was_saved(client, filename):
         reply = client.post(VOICES, data={"name": "saved", "consent": "yes"}, files=files)
         assert reply.json()["ref_text"] == "It’s a “café”.", encoding
     client.delete(f"{VOICES}/saved").raise_for_status()
+
+
+@pytest.mark.parametrize("filename", ["anna.txt", None])
+@pytest.mark.parametrize(
+    ("words", "encoding"), [("Мы уйдём на рассвете.", "cp1251"), ("Dışarı çıkalım mı?", "cp1254")]
+)
+def test_the_caller_is_told_of_a_guessed_encoding(scripted, filename, words, encoding):
+    def send(**fields):
+        files = {"audio_sample": sound_file(), "ref_text": (filename, words.encode(encoding))}
+        reply = scripted.client.post(VOICES, data=fields | {"consent": "yes"}, files=files).json()
+        scripted.client.delete(f"{VOICES}/Zoë").raise_for_status()
+        return reply
+
+    guessed, named = send(name="Zoë"), send(name="Zoë", encoding=encoding)
+    assert guessed["ref_text"] == named["ref_text"] == words
+    assert guessed["assumed_encodings"] == {"ref_text": encoding} and encoding in guessed["warning"]
+    assert not {"assumed_encodings", "warning"} & named.keys()
+
+
+def test_a_voice_without_a_transcript_is_a_reference_without_one(start):
+    server = start()
+    stored = upload(server.client, "anna", ref_text=None).json()
+    assert (stored["ref_text"], "ref_text" in stored["warning"]) == ("", True)
+    for reference in ({"voice": "anna"}, {"audio": b64(sound_file())}):
+        speak(server.client, references=[reference | {"speaker": 1}]).raise_for_status()
+    for fields in ({"voice": "anna"}, {"ref_audio": b64(sound_file())}):
+        speak(server.client, **fields).raise_for_status()
+    prompts = [take.prompt.rows.tolist() for take in server.backend.takes]
+    assert prompts[0] == prompts[1] != prompts[2] == prompts[3]
+
+
+@pytest.mark.parametrize("form", [False, True])
+def test_a_take_is_kept_as_a_voice_with_its_own_codes(client, form):
+    designed = speak(client, voice_description="A calm voice", language="en", **SHORT)
+    made = outcome(client, designed.raise_for_status())
+    fields = {"name": "kept", "take_id": made["request_id"]}
+    body = {"files": {key: (None, value) for key, value in fields.items()}}
+    stored = client.post(VOICES, **body if form else {"json": fields}).raise_for_status().json()
+    assert stored["ref_text"] == LINE and "warning" not in stored
+    inline = take(client, ref_audio_codes=made["vq_codes"], ref_text=LINE)
+    assert take(client, voice="kept") == inline
+    client.delete(f"{VOICES}/kept").raise_for_status()
+
+
+def test_a_take_that_cannot_be_kept_is_refused(scripted):
+    scripted.backend.script.frames, scripted.backend.script.chunk_frames = 1400, 200
+    long = speak(scripted.client, silence_guard=False).headers["x-sglang-omni-speech-id"]
+    for take_id, problem in ((long, "longer than 60 s"), ("speech-0", "unknown")):
+        reply = scripted.client.post(VOICES, json={"name": "kept", "take_id": take_id})
+        assert problem in assert_refused(reply, "take_id")
+
+
+def test_a_fingerprint_follows_the_clip_and_its_words(start, clips):
+    def fingerprints(server):
+        return server.client.get(VOICES).json()["fingerprints"]
+
+    settings = {"voices": {"dir": str(clips)}, "default_voice": "ben", "voice_map": {"a": "anna"}}
+    server, seen = start(**settings), []
+    for fields in ({}, {"consent": "again"}, {"ref_text": "Other."}, {"data": sound_file(sine(1))}):
+        upload(server.client, "cleo", **fields).raise_for_status()
+        seen.append(fingerprints(server)["cleo"])
+    assert seen[0] == seen[1] and len(set(seen)) == 3
+    found = fingerprints(start(**settings))
+    assert found == fingerprints(server)
+    assert found["a"] == found["anna"] != found["ben"] == found["default"]
 
 
 def test_a_voice_outlives_its_server_without_being_encoded_again(start):
