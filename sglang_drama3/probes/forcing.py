@@ -1,12 +1,13 @@
 """Teacher forcing: the logits that a model gives along rows chosen by the caller."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from drama3_kernels.batch import SLOT_ROW
+from drama3_kernels.batch import SLOT_ROW, Batch
 from drama3_kernels.ops import Ops
 from sglang_drama3.engine.plan import Capacity, Prefill, StepPlan
 from sglang_drama3.engine.pools import Pools
@@ -15,6 +16,7 @@ from sglang_drama3.engine.tables import labels_of
 from sglang_drama3.engine.uploads import Uploader
 from sglang_drama3.model.forward import Model
 from sglang_drama3.model.weights import Weights
+from sglang_drama3.probes.spy import watched
 from sglang_drama3.takes import Rows, Sampling
 
 
@@ -66,3 +68,52 @@ def forced_logits(
         token=torch.stack([step[0][:, : 1 + vocabulary.codes] for step in steps], 1),
         codes=torch.stack([torch.stack(step[1:], 1) for step in steps], 1),
     )
+
+
+def recorded_runs(
+    ops: Ops,
+    weights: Weights,
+    prompts: list[Rows],
+    takes: Rows,
+    keep: Callable[[str, tuple[Any, ...], Any], Tensor | None],
+) -> tuple[list[Tensor], Logits]:
+    """Forces the first take alone, since a lone row has kernels of its own, and then all together.
+
+    `keep(operation, arguments, result)` gives a tensor of the step's rows, or None. Each such
+    tensor comes back with the rows of all steps, ordered by sequence and then by position. There,
+    and in the logits, the sequences are those of `with_lone_take`.
+    """
+    lone, lone_logits = _record(ops, weights, prompts[:1], takes[:1], keep)
+    kept, logits = _record(ops, weights, prompts, takes, keep)
+    return (
+        [torch.cat(pair) for pair in zip(lone, kept, strict=True)],
+        Logits(*map(torch.cat, zip(lone_logits, logits, strict=True))),
+    )
+
+
+def with_lone_take(prompts: list[Rows], takes: Rows) -> tuple[list[Rows], Rows]:
+    """A pass of the reference is slow whatever its rows, so both runs share one."""
+    return prompts[:1] + prompts, np.concatenate([takes[:1], takes])
+
+
+def _record(
+    ops: Ops,
+    weights: Weights,
+    prompts: list[Rows],
+    takes: Rows,
+    keep: Callable[[str, tuple[Any, ...], Any], Tensor | None],
+) -> tuple[list[Tensor], Logits]:
+    batches: list[Batch] = []
+    steps: list[list[Tensor]] = []
+
+    def after(operation: str, args: tuple[Any, ...], result: Any) -> None:
+        if operation == "embed":
+            batches.append(args[0])
+            steps.append([])
+        if (kept := keep(operation, args, result)) is not None:
+            steps[-1].append(kept.clone())
+
+    logits = forced_logits(watched(ops, after), weights, prompts, takes)
+    slots, order = torch.cat([batch.slots for batch in batches]).sort(stable=True)
+    order = order[slots > 0]
+    return [torch.cat(kept)[order] for kept in zip(*steps, strict=True)], logits

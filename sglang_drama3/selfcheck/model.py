@@ -1,5 +1,6 @@
 """Runs each fused operation beside its reference, on this card and these weights."""
 
+from collections.abc import Iterator
 from dataclasses import fields, replace
 from typing import Any
 
@@ -8,43 +9,80 @@ from torch import Tensor
 
 from drama3_kernels import reference
 from drama3_kernels.batch import Batch
-from drama3_kernels.fused.tiles import row_bucket
+from drama3_kernels.fused import tiles
 from drama3_kernels.operands import DeltaNetState, Stream
 from drama3_kernels.ops import Ops
-from drama3_kernels.reference.dense import normalize, total
-from drama3_kernels.reference.moe import router_logits
+from drama3_kernels.reference.dense import total
 from sglang_drama3.engine.shapes import Shape
 from sglang_drama3.errors import KernelMismatchError
 from sglang_drama3.model.forward import Model
 from sglang_drama3.probes.dummy_step import DummyStep
 from sglang_drama3.probes.spy import intercepted
+from sglang_drama3.selfcheck.experts import clearly_routed as clearly_routed
+from sglang_drama3.selfcheck.experts import expert_errors
+from sglang_drama3.selfcheck.measure import added_to as added_to
+from sglang_drama3.selfcheck.measure import addition_errors
+from sglang_drama3.selfcheck.measure import relative_errors as relative_errors
 
-# The worst relative error of any row or state that start-up accepts. Rounding to bfloat16 gives
-# under 0.01 and FP8 inputs about 0.05; a wrong index or a race gives 0.5 or more.
-LIMIT, MOE_LIMIT = 0.05, 0.15
+# The worst relative error of any row that start-up accepts. docs/verification.md has the noise
+# that each limit stands above.
+LIMIT, MOE_LIMIT = 0.03, 0.015
+LIMITS = {
+    "embed": 1e-5,
+    "project": 0.02,
+    "attention": LIMIT,
+    "deltanet": LIMIT,
+    "accumulate": 1e-3,
+    "moe": MOE_LIMIT,
+    "logits": 0.01,
+    "sample": 0.0,
+    "tower_input": 0.005,
+    "tower_step": 0.01,
+}
+STATE_LIMIT = 0.015  # of a KV page or a DeltaNet state; tables must be equal
+# FlashInfer rounds the experts' inner values in a way of its own, which we cannot imitate.
+_FLASHINFER_LIMIT = 0.15
 _MOST_DECODES = 20  # the reference handles them one by one
 
 
 def check_kernels(model: Model, shapes: list[Shape]) -> dict[str, float]:
     """Covers every tile that the shapes use. Returns each operation's worst error, or raises."""
     errors: dict[str, float] = {}
-    by_rows = {(row_bucket(shape.rows), shape.prefills > 0): shape for shape in reversed(shapes)}
-    for shape in by_rows.values():
-        for name, error in compare(_dummy_step(model.abridged(), shape)).items():
-            if not error <= (MOE_LIMIT if name == "moe" else LIMIT):
-                raise KernelMismatchError(
-                    f"the `{name}` kernels differ from their reference by {error:.3g} in a step "
-                    f"of {shape.rows} rows; refusing to serve on this card"
-                )
-            errors[name] = max(error, errors.get(name, 0.0))
+    for dummy in dummy_steps(model, shapes):
+        both = _BothOps(dummy)
+        for name, error in both.results.items():
+            _judge(name, "results", error, limit_of(name), dummy)
+            _judge(name, "writes", both.writes[name], STATE_LIMIT, dummy)
+            errors[name] = max(error, both.writes[name], errors.get(name, 0.0))
     return errors
 
 
 def compare(dummy: DummyStep) -> dict[str, float]:
     """The worst relative error of each operation, given the inputs that the fused ones made."""
-    both = _BothOps(dummy.model.ops, dummy.batch)
-    replace(dummy.model, ops=intercepted(both.call)).step(dummy.batch)
-    return both.errors
+    both = _BothOps(dummy)
+    return {name: max(error, both.writes[name]) for name, error in both.results.items()}
+
+
+def limit_of(operation: str) -> float:
+    chosen = [tile for problem, tile in tiles.table.items() if problem.startswith("moe ")]
+    return (
+        _FLASHINFER_LIMIT if operation == "moe" and tiles.LIBRARY in chosen else LIMITS[operation]
+    )
+
+
+def dummy_steps(model: Model, shapes: list[Shape]) -> Iterator[DummyStep]:
+    """One step of a few layers for each set of tiles that the shapes use."""
+    kinds = {(tiles.row_bucket(shape.rows), shape.prefills > 0): shape for shape in shapes[::-1]}
+    return (_dummy_step(model.abridged(), shape) for shape in kinds.values())
+
+
+def _judge(name: str, what: str, error: float, limit: float, dummy: DummyStep) -> None:
+    if not error <= limit:
+        raise KernelMismatchError(
+            f"the {what} of the `{name}` kernels differ from their reference's by {error:.3g} "
+            f"(at most {limit:g}) in a step of {len(dummy.batch.slots)} rows; refusing to serve on "
+            "this card"
+        )
 
 
 def _dummy_step(model: Model, shape: Shape) -> DummyStep:
@@ -59,33 +97,50 @@ def _dummy_step(model: Model, shape: Shape) -> DummyStep:
 
 
 class _BothOps:
-    """Stands in for a set of operations, and returns the fused results."""
+    """Runs a step on the operations on trial, with the reference beside each kind of call."""
 
-    def __init__(self, fused: Ops, batch: Batch) -> None:
-        self._fused, self._batch = fused, batch
+    def __init__(self, dummy: DummyStep) -> None:
+        self._fused: Ops = dummy.model.ops
+        self._batch = dummy.batch
         self._checked: set[str] = set()
-        self.errors: dict[str, float] = {}
+        self.results: dict[str, float] = {}  # each operation's worst error in what it returns
+        self.writes: dict[str, float] = {}  # and in the tables, caches and states
+        replace(dummy.model, ops=intercepted(self._call)).step(dummy.batch)
 
-    def call(self, name: str, *args: Any) -> Any:
+    def _call(self, name: str, *args: Any) -> Any:
         variant = f"{name}{[_sizes(arg) for arg in args]}"
         # After a NaN every later operation would take the blame too.
-        if variant in self._checked or torch.inf in self.errors.values():
+        if variant in self._checked or torch.inf in (*self.results.values(), *self.writes.values()):
             return getattr(self._fused, name)(*args)
         # Attention writes its third argument; the rest that is written is in a batch or a state.
         copies = [_copy(arg, name == "attention" and i == 2) for i, arg in enumerate(args)]
-        expected, got = getattr(reference, name)(*copies), getattr(self._fused, name)(*args)
-        rows = (self._batch.logit_rows >= 0) if name == "logits" else (self._batch.slots > 0)
-        if name == "moe":
-            rows &= clearly_routed(*args[:3])
-        if rows.any():
+        got = getattr(self._fused, name)(*args)
+        errors = self._row_errors(name, got, copies)
+        if len(errors) or got is None:
             self._checked.add(variant)
-        pairs = zip(_outputs(name, got, args), _outputs(name, expected, args), strict=True)
-        errors = [_error(mine[rows], theirs[rows]) for mine, theirs in pairs]
+        self.results[name] = max([*errors.tolist(), self.results.get(name, 0.0)])
+        written = [self.writes.get(name, 0.0)]
         for arg, copy in zip(args, copies, strict=True):
             if copy is not arg:
-                errors += map(_error, _tensors(arg), _tensors(copy))
-        self.errors[name] = max([*errors, self.errors.get(name, 0.0)])
+                written += map(_write_error, _tensors(arg), _tensors(copy))
+        self.writes[name] = max(written)
         return got
+
+    def _row_errors(self, name: str, got: Any, args: list[Any]) -> Tensor:
+        """Of the rows that can be judged."""
+        if name == "moe":
+            stream, norm, weights, batch = args
+            errors = expert_errors(total(got), stream, norm, weights, batch, MOE_LIMIT)
+            return errors[~errors.isnan()]
+        expected, live = getattr(reference, name)(*args), self._batch.slots > 0
+        if got is None:
+            return torch.zeros(0)
+        if name == "logits":
+            return relative_errors(got.sum(0), expected.sum(0))[self._batch.logit_rows >= 0]
+        if isinstance(got, Stream):
+            return addition_errors(total(got), total(expected), added_to(name, args[0]))[live]
+        pairs = zip(got, expected, strict=True) if isinstance(got, tuple) else [(got, expected)]
+        return torch.cat([relative_errors(mine.float(), theirs)[live] for mine, theirs in pairs])
 
 
 def _sizes(arg: Any) -> Any:
@@ -108,38 +163,7 @@ def _copy(arg: Any, written: bool) -> Any:
     return arg.clone() if written else arg
 
 
-def _outputs(name: str, result: Any, args: tuple[Any, ...]) -> list[Tensor]:
-    if name == "logits":
-        return [result.sum(0)]
-    if isinstance(result, Stream):
-        return [total(result) - added_to(name, args[0])]
-    return [] if result is None else list(result) if isinstance(result, tuple) else [result]
-
-
-def added_to(operation: str, first_argument: Any) -> Tensor | float:
-    """The stream that an operation adds to. Comparisons leave it out, or it would hide a fault."""
-    if operation == "moe":
-        return total(first_argument)
-    return first_argument if operation == "accumulate" and first_argument is not None else 0.0
-
-
-def clearly_routed(stream: Stream, norm: Any, weights: Any) -> Tensor:
-    """Rows whose last expert leads the next by more than rounding the input can change."""
-    logits = router_logits(normalize(total(stream), norm), weights)
-    ranked = torch.nn.functional.pad(logits, (0, 1), value=-torch.inf).topk(weights.top_k + 1)[0]
-    rounding = 1e-4 if len(logits) == 1 else 0.02
-    return ranked[:, -2] - ranked[:, -1] > rounding * logits.square().mean(1).sqrt()
-
-
-def relative_errors(got: Tensor, expected: Tensor) -> Tensor:
-    """Of vectors on the last axis. One that is not finite has an infinite error."""
-    errors: Tensor = (got - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20)
-    return errors.nan_to_num(torch.inf, torch.inf)
-
-
-def _error(got: Tensor, expected: Tensor) -> float:
+def _write_error(got: Tensor, expected: Tensor) -> float:
     if not got.is_floating_point():
         return float(not torch.equal(got, expected))
-    if got.numel() == 0:
-        return 0.0
     return float(relative_errors(got.float().flatten(1), expected.float().flatten(1)).max())

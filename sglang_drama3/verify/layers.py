@@ -9,29 +9,22 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from drama3_kernels import reference
-from drama3_kernels.batch import Batch
 from drama3_kernels.operands import AttentionWeights, Stream
 from drama3_kernels.ops import Ops
 from drama3_kernels.reference.dense import total
 from sglang_drama3.model.weights import Weights
-from sglang_drama3.probes.forcing import Logits, forced_logits
-from sglang_drama3.probes.spy import watched
-from sglang_drama3.selfcheck.model import (
-    LIMIT,
-    MOE_LIMIT,
-    added_to,
-    clearly_routed,
-    relative_errors,
-)
+from sglang_drama3.probes.forcing import Logits, recorded_runs, with_lone_take
+from sglang_drama3.selfcheck.experts import expert_errors
+from sglang_drama3.selfcheck.measure import added_to, addition_errors, relative_errors
+from sglang_drama3.selfcheck.model import limit_of
 from sglang_drama3.takes import Rows
 from sglang_drama3.verify.logits import one_pass_logits
 
 _BLOCK_ENDS = ("embed", "accumulate", "moe", "tower_step")  # the operations that return a stream
+_BLOCK_LIMIT = 0.05  # a block is several operations, and its caches hold the rounding of many steps
 
 
 class Block(NamedTuple):
@@ -45,7 +38,7 @@ class Block(NamedTuple):
 
     @property
     def limit(self) -> float:
-        return MOE_LIMIT if self.kind == "experts" else LIMIT
+        return limit_of("moe") if self.kind == "experts" else _BLOCK_LIMIT
 
     @property
     def rows(self) -> list[float]:
@@ -68,28 +61,30 @@ def compare_blocks(
     ops: Ops, weights: Weights, prompts: list[Rows], takes: Rows, legal_codes: int
 ) -> tuple[list[Block], list[Block]]:
     """Every block in order, then the heads: for the first take alone, and for all in a batch."""
-    lone_streams, lone_logits = _record(ops, weights, prompts[:1], takes[:1])
-    streams, logits = _record(ops, weights, prompts, takes)
-    recorded, names = zip(lone_streams, streams, strict=True), _names(weights)
-    # A pass of the reference is slow whatever its rows, so both runs share one.
-    prompts, takes = prompts[:1] + prompts, np.concatenate([takes[:1], takes])
+
+    def stream_after(operation: str, _: tuple[Any, ...], result: Any) -> Tensor | None:
+        return total(result) if operation in _BLOCK_ENDS else None
+
+    streams, logits = recorded_runs(ops, weights, prompts, takes, stream_after)
+    recorded, names = iter(streams), _names(weights)
+    prompts, takes = with_lone_take(prompts, takes)
     lengths = [len(rows) + takes.shape[1] - 1 for rows in prompts]
     blocks: list[Block] = []
 
     def anchor(operation: str, *args: Any) -> Stream:
-        got, expected = torch.cat(next(recorded)), total(getattr(reference, operation)(*args))
-        start = added_to(operation, args[0])
-        errors = relative_errors(got - start, expected - start)
+        got = next(recorded)
         if operation == "moe":
-            errors = errors.where(clearly_routed(*args[:3]) | errors.isinf(), torch.nan)
+            errors = expert_errors(got, *args)
+        else:
+            expected = total(getattr(reference, operation)(*args))
+            errors = addition_errors(got, expected, added_to(operation, args[0]))
         by_take = [take[~take.isnan()].tolist() for take in errors.cpu().split(lengths)]
         blocks.append(Block(*next(names), by_take))
         return Stream(got)
 
     anchored = {operation: partial(anchor, operation) for operation in _BLOCK_ENDS}
     exact = one_pass_logits(anchored, weights, prompts, takes)
-    both = Logits(*map(torch.cat, zip(lone_logits, logits, strict=True)))
-    blocks += _heads(both, exact, legal_codes)
+    blocks += _heads(logits, exact, legal_codes)
     return (
         [block._replace(errors=block.errors[:1]) for block in blocks],
         [block._replace(errors=block.errors[1:]) for block in blocks],
@@ -104,26 +99,6 @@ def notable(blocks: list[Block]) -> Iterator[Block]:
             yield block
         if block.error == math.inf:  # after a NaN every later block would take the blame too
             return
-
-
-def _record(
-    ops: Ops, weights: Weights, prompts: list[Rows], takes: Rows
-) -> tuple[list[Tensor], Logits]:
-    """The stream after each block, with its rows ordered by sequence and then by position."""
-    batches: list[Batch] = []
-    steps: list[list[Tensor]] = []
-
-    def keep(operation: str, args: tuple[Any, ...], stream: Stream) -> None:
-        if operation == "embed":
-            batches.append(args[0])
-            steps.append([])
-        if operation in _BLOCK_ENDS:
-            steps[-1].append(total(stream).clone())
-
-    logits = forced_logits(watched(ops, keep), weights, prompts, takes)
-    slots, order = torch.cat([batch.slots for batch in batches]).sort(stable=True)
-    order = order[slots > 0]
-    return [torch.cat(block)[order] for block in zip(*steps, strict=True)], logits
 
 
 def _names(weights: Weights) -> Iterator[tuple[str, int | None]]:

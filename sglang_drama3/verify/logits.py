@@ -1,6 +1,7 @@
 """The reference's logits along given takes, and how far other logits lie from them."""
 
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from itertools import repeat
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -11,15 +12,22 @@ from torch import Tensor
 from drama3_kernels import reference
 from drama3_kernels.batch import Batch
 from drama3_kernels.operands import MoeWeights, Norm, Stream
+from drama3_kernels.ops import Ops
 from drama3_kernels.reference.dense import linear, normalize, total
+from drama3_kernels.reference.moe import router_logits
 from sglang_drama3.model.weights import Weights
-from sglang_drama3.probes.forcing import Logits, forced_logits
-from sglang_drama3.selfcheck.model import relative_errors
+from sglang_drama3.probes.forcing import Logits, forced_logits, recorded_runs, with_lone_take
+from sglang_drama3.selfcheck.experts import exact_mixture, rounded_mixture
+from sglang_drama3.selfcheck.measure import relative_errors
 from sglang_drama3.takes import Rows
 
-# Rounding to FP8 moves a value by 2.65% on average, and three such errors meet in a routed
-# expert: through its gate, through its up product, and in their quantised result.
-_EXPERT_NOISE = 0.0265 * 3**0.5
+
+class PinnedLogits(NamedTuple):
+    """Along the first take alone, and then along every take in a batch."""
+
+    got: Logits
+    exact: Logits
+    rounded: Logits
 
 
 class Distance(NamedTuple):
@@ -42,18 +50,49 @@ def distance(got: Tensor, expected: Tensor) -> Distance:
     )
 
 
+def pinned_logits(ops: Ops, weights: Weights, prompts: list[Rows], takes: Rows) -> PinnedLogits:
+    """The logits of `ops`, and those of references that route each row as `ops` had to.
+
+    Left to itself, a reference soon sends a row to another expert over a near tie, and from there
+    on the two differ as much as a fault would make them. The routing is worked out from the input
+    that the experts had, so a kernel that routes wrongly still stands out.
+    """
+
+    def routing_of(operation: str, args: tuple[Any, ...], _: Any) -> Tensor | None:
+        if operation != "moe":
+            return None
+        x, moe = normalize(total(args[0]), args[1]), args[2]
+        return router_logits(x if len(x) == 1 else x.to(moe.front.dtype), moe)
+
+    routing, got = recorded_runs(ops, weights, prompts, takes, routing_of)
+    both = with_lone_take(prompts, takes)
+    exact, rounded = (reference_logits(weights, *both, each, routing) for each in (False, True))
+    return PinnedLogits(got, exact, rounded)
+
+
 def reference_logits(
-    weights: Weights, prompts: list[Rows], takes: Rows, rounded: bool = False
+    weights: Weights,
+    prompts: list[Rows],
+    takes: Rows,
+    rounded: bool = False,
+    routing: Sequence[Tensor] | None = None,
 ) -> Logits:
     """What `forced_logits` gives for the reference, in one pass: its steps are slow at full size.
 
-    With `rounded`, the reference suffers the precision of the fast path. Routing amplifies small
-    errors by an amount that depends on the weights, and this shows how much.
+    With `rounded`, the reference suffers the precision of the fast path. Depth amplifies small
+    errors by an amount that depends on the weights, and this shows how much. `routing` stands in
+    for each layer's router logits.
     """
-    if not rounded:
-        return one_pass_logits({}, weights, prompts, takes)
-    operations = _rounded_operations(weights.token_head.device)
-    return one_pass_logits(operations, weights, prompts, takes, torch.bfloat16)
+    if rounded:
+        operations = rounded_operations(repeat(None) if routing is None else iter(routing))
+        return one_pass_logits(operations, weights, prompts, takes, torch.bfloat16)
+    layers = iter(routing or ())
+
+    def moe(stream: Stream, norm: Norm, weights: MoeWeights, batch: Batch) -> Stream:
+        x = total(stream)
+        return Stream(x + exact_mixture(normalize(x, norm), weights, next(layers)))
+
+    return one_pass_logits({"moe": moe} if routing else {}, weights, prompts, takes)
 
 
 def one_pass_logits(
@@ -82,9 +121,8 @@ def _bfloat16(x: Tensor) -> Tensor:
     return x.bfloat16().float()
 
 
-def _rounded_operations(device: torch.device) -> dict[str, Any]:
-    """Dense products take and give bfloat16, and routed experts carry the noise of FP8 inputs."""
-    generator = torch.Generator(device).manual_seed(0)
+def rounded_operations(routing: Iterator[Tensor | None]) -> dict[str, Any]:
+    """Dense products take and give bfloat16, and routed experts take FP8."""
 
     def project(stream: Stream, *args: Any) -> tuple[Tensor, Tensor]:
         _, out = reference.project(Stream(_bfloat16(total(stream))), *args)
@@ -97,11 +135,7 @@ def _rounded_operations(device: torch.device) -> dict[str, Any]:
         return reference.tower_step(Stream(_bfloat16(total(stream))), *args)
 
     def moe(stream: Stream, norm: Norm, weights: MoeWeights, batch: Batch) -> Stream:
-        x = _bfloat16(total(stream))
-        whole = total(reference.moe(Stream(x), norm, weights, batch))
-        padding = replace(batch, slots=torch.zeros_like(batch.slots))  # visits no routed expert
-        routed = whole - total(reference.moe(Stream(x), norm, weights, padding))
-        noise = torch.randn(x.shape, device=device, generator=generator) * _EXPERT_NOISE
-        return Stream(total(stream) + (whole - x) + routed * noise)
+        x = total(stream)
+        return Stream(x + rounded_mixture(normalize(x, norm), weights, next(routing))[0])
 
     return {"project": project, "accumulate": accumulate, "tower_step": tower_step, "moe": moe}

@@ -28,7 +28,7 @@ from sglang_drama3.takes import Rows
 from sglang_drama3.tuning.model import served_shapes
 from sglang_drama3.verify.codec import verify_codec
 from sglang_drama3.verify.layers import Block, compare_blocks, notable
-from sglang_drama3.verify.logits import Distance, distance, reference_logits
+from sglang_drama3.verify.logits import Distance, distance, pinned_logits
 from sglang_drama3.verify.takes import decoding, sample_takes
 
 TEXTS = (
@@ -93,7 +93,7 @@ class Verification:
             for shape in shapes:
                 DummyStep(model.abridged(), [1], shape=shape).step()
         for name, error in sorted(check_kernels(model, shapes).items()):
-            yield Line(f"{name:<12} worst relative error {error:.4f}", True)
+            yield Line(f"{name:<12} worst relative error {error:.2g}", True)
 
     def layers(self) -> Iterator[Line]:
         """Teacher forcing, judged block by block, so that depth amplifies no rounding."""
@@ -106,22 +106,18 @@ class Verification:
             yield from (_block_row(path, block) for block in notable(blocks))
 
     def logits(self) -> Iterator[Line]:
-        """Teacher forcing along the engine's takes. A lone row has kernels of its own."""
+        """Teacher forcing along the engine's takes, through the whole depth of the model."""
         run = self._idle
-        exact = reference_logits(self._weights, self._prompts, run.takes)
-        rounded = reference_logits(self._weights, self._prompts, run.takes, rounded=True)
-        yield Line(f"against float32, along {len(TEXTS)} takes of {FRAMES} frames")
+        logits = pinned_logits(self._ops, self._weights, self._prompts, run.takes)
+        yield Line(f"against float32 with the same routing, along {len(TEXTS)} takes")
         yield Line(f"{'':<30}median error   limit  worst error  KL, nats  same top-1")
         for head, legal in (("token", None), ("codes", self._legal_codes)):
-            wanted, noisy, lone, batch = (
-                getattr(each, head)[..., :legal]
-                for each in (exact, rounded, run.lone_logits, run.logits)
-            )
+            got, wanted, noisy = (getattr(each, head)[..., :legal] for each in logits)
             rounding = distance(noisy, wanted)
             limit = min(ROUNDING_FACTOR * rounding.median_error, ERROR_CAP)
             yield _row(f"{head}, reference with rounding", rounding)
-            yield _row(f"{head}, fast path, alone", distance(lone, wanted[:1]), limit)
-            yield _row(f"{head}, fast path, batched", distance(batch, wanted), limit)
+            yield _row(f"{head}, fast path, alone", distance(got[:1], wanted[:1]), limit)
+            yield _row(f"{head}, fast path, batched", distance(got[1:], wanted[1:]), limit)
             if rounding.median_error > ERROR_CAP:
                 yield Line(
                     "rounding alone is over the limit: these weights amplify it too much for this "
@@ -130,7 +126,8 @@ class Verification:
 
         # Teacher forcing bypasses the graphs and the sampler, which this ties to the reference.
         takes = torch.from_numpy(run.takes).to(self._device)
-        best = exact.codes[..., : self._legal_codes].argsort(descending=True)[..., :LIKELY_CODES]
+        ranked = logits.exact.codes[1:, ..., : self._legal_codes].argsort(descending=True)
+        best = ranked[..., :LIKELY_CODES]
         likely = (best == takes[..., 2:, None]).any(-1)
         spoken = takes[..., 0] != self._weights.embeddings.vocabulary.eos
         share = float(likely[spoken].float().mean())
@@ -204,7 +201,7 @@ def _block_row(path: str, block: Block) -> Line:
     text = f"{f'{block.name}, {path}':<32}{len(rows):6}"
     if not rows:
         return Line(f"{text}  not judged: the routing of every row is a near tie")
-    text += f"{statistics.median(rows):14.4f}{max(rows):13.4f}{block.error:10.4f}{block.limit:8.2f}"
+    text += f"{statistics.median(rows):14.4f}{max(rows):13.4f}{block.error:10.4f}{block.limit:8.3f}"
     return Line(text, block.error <= block.limit)
 
 
