@@ -8,8 +8,11 @@ from pathlib import Path
 from sglang_drama3.codec.config import WEIGHTS_FILE
 from sglang_drama3.errors import CheckpointError
 from sglang_drama3.model.config import ModelConfig
+from sglang_drama3.preflight import refuse_int4
 
 DEFAULT_MODEL = "fishaudio/drama-3"
+EXPECTED_REVISION = "78e5ab79e49aa9a25abe8799eff2c4d73a1c3216"
+_FIRST_REVISION, _FIRST_REVISION_SHARDS = "e0a9218a", 8
 _FILES = ["*.json", "*.safetensors", WEIGHTS_FILE]
 
 
@@ -26,8 +29,10 @@ def resolve(model_path: str | Path) -> Path:
 
     Access, the config and the free disk space are checked before any weights are fetched.
     """
+    refuse_int4(model_path)
     folder = Path(model_path).expanduser()
     if folder.is_dir():
+        _warn_of_revision(str(model_path), folder.resolve())
         return folder.resolve()
     repository, _, revision = str(model_path).partition("@")
     if folder.exists() or repository.count("/") != 1 or repository.startswith(("/", ".", "~")):
@@ -44,6 +49,7 @@ def _download(repository: str, revision: str | None) -> Path:
     try:
         snapshot = Path(hf_hub_download(repository, "config.json", revision=revision)).parent
         ModelConfig.load(snapshot)
+        _warn_of_revision(repository, snapshot)
         # The folder is named for its commit, which holds still should the branch move meanwhile.
         _announce(repository, snapshot)
         return Path(snapshot_download(repository, revision=snapshot.name, allow_patterns=_FILES))
@@ -66,6 +72,26 @@ def _download(repository: str, revision: str | None) -> Path:
         ) from error
     except (httpx.HTTPError, OSError) as error:
         raise CheckpointError(f"cannot download {repository}: {error}") from error
+
+
+def _warn_of_revision(source: str, folder: Path) -> None:
+    """The hub's cache names a folder for its commit. A copy shows only how it is sharded."""
+    if folder.name == EXPECTED_REVISION:
+        return
+    stalls = f"the first revision, {_FIRST_REVISION}, whose takes stall or fall silent far more"
+    if folder.name.startswith(_FIRST_REVISION):
+        finding = f"is {stalls}"
+    elif len(list(folder.glob("*.safetensors"))) == _FIRST_REVISION_SHARDS:
+        finding = f"has {_FIRST_REVISION_SHARDS} shards, as has {stalls}"
+    elif source.lower() == DEFAULT_MODEL and folder.parent.name == "snapshots":
+        finding = f"is at revision {folder.name[:8]}, which this release does not know"
+    else:
+        return
+    print(
+        f"Warning: {source} {finding}. We expect --model-path {DEFAULT_MODEL}@{EXPECTED_REVISION}",
+        file=sys.stderr,
+        flush=True,
+    )
 
 
 def _announce(repository: str, snapshot: Path) -> None:

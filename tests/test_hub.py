@@ -15,7 +15,12 @@ from sglang_drama3 import hub
 from sglang_drama3.errors import CheckpointError
 from sglang_drama3.synthetic.sizes import SIZES, model_config
 
-COMMITS = {"main": "a" * 40, "v1": "b" * 40}
+COMMITS = {
+    "main": "a" * 40,
+    "v1": "b" * 40,
+    "first": "e0a9218a".ljust(40, "0"),
+    "retrained": "78e5ab79e49aa9a25abe8799eff2c4d73a1c3216",
+}
 CONFIG = model_config(SIZES["tiny"])
 
 
@@ -132,13 +137,52 @@ def test_a_cached_checkpoint_resolves_offline(mock_hub, monkeypatch):
         ("acme/gated", "accept its licence"),
         ("acme/missing", "no such repository"),
         ("acme/tts@v9", "no revision 'v9'"),
-        ("acme/int4", "quant_method"),
+        ("acme/int4", "quant_method is 'drama3-int4'.*built-in backend"),
     ],
 )
 def test_a_refusal_comes_before_the_weights(mock_hub, model, message):
     with pytest.raises(CheckpointError, match=message):
         hub.resolve(model)
     assert set(mock_hub.fetched) <= {"config.json"}
+
+
+@pytest.mark.parametrize("model", ["fishaudio/drama-3-int4", "FishAudio/Drama-3-INT4@v1"])
+def test_the_int4_checkpoint_is_refused_by_name(mock_hub, model):
+    with pytest.raises(CheckpointError, match=r"INT4.*built-in backend.*SGLANG_DRAMA3_DISABLE=1"):
+        hub.resolve(model)
+    assert mock_hub.fetched == []
+
+
+@pytest.mark.parametrize(
+    ("model", "warning"),
+    [
+        ("fishaudio/drama-3@retrained", None),
+        ("acme/tts", None),
+        ("fishaudio/drama-3@first", "is the first revision, e0a9218a, whose takes stall"),
+        ("fishaudio/drama-3", "is at revision aaaaaaaa"),
+    ],
+)
+def test_another_revision_is_served_with_a_warning_ahead_of_the_download(
+    mock_hub, capsys, model, warning
+):
+    assert (hub.resolve(model) / "model.safetensors").exists()
+    before = capsys.readouterr().err.partition("Downloading")[0]
+    if warning is None:
+        assert "Warning" not in before
+    else:
+        assert warning in before and f"fishaudio/drama-3@{COMMITS['retrained']}" in before
+
+
+@pytest.mark.parametrize(
+    ("name", "shards", "warned"),
+    [("copy", 8, True), ("copy", 15, False), (COMMITS["first"], 1, True)],
+)
+def test_a_folder_of_the_first_revision_is_noticed(tmp_path, capsys, name, shards, warned):
+    (folder := tmp_path / name).mkdir()
+    for number in range(shards):
+        (folder / f"model-{number}.safetensors").touch()
+    assert hub.resolve(folder) == folder
+    assert ("e0a9218a, whose takes stall" in capsys.readouterr().err) == warned
 
 
 def test_a_full_disk_is_noticed_before_the_weights(mock_hub, monkeypatch):

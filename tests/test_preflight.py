@@ -1,5 +1,6 @@
 """The check that precedes a download, with the driver's answers mocked."""
 
+import json
 from types import SimpleNamespace
 
 import pynvml
@@ -27,8 +28,25 @@ def card(monkeypatch):
 def test_a_card_without_fp8_is_refused_however_large(card):
     preflight.check_gpu(DEFAULT_MODEL, 0)
     card.major = 8
-    with pytest.raises(CheckpointError, match=r"compute capability 8\.0"):
+    with pytest.raises(CheckpointError, match=r"compute capability 8\.0.*Hopper.*built-in backend"):
         preflight.check_gpu(DEFAULT_MODEL, 0)
+
+
+def test_the_int4_checkpoint_is_named_before_any_want_of_memory(card, tmp_path):
+    card.free = GIB
+    config = {"quantization_config": {"quant_method": "drama3-int4"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    for model in ("fishaudio/drama-3-int4", str(tmp_path)):
+        with pytest.raises(CheckpointError, match=r"is the INT4 checkpoint.*built-in backend"):
+            preflight.check_gpu(model, 0)
+
+
+@pytest.mark.parametrize(("total", "pointed"), [(32, True), (80, False)])
+def test_only_a_card_that_is_too_small_is_pointed_to_the_built_in_backend(card, total, pointed):
+    card.free, card.total_memory = 30 * GIB, total * GIB
+    with pytest.raises(CheckpointError, match="GiB free") as refusal:
+        preflight.check_gpu(DEFAULT_MODEL, 0)
+    assert ("built-in backend" in str(refusal.value)) == pointed
 
 
 def test_free_memory_is_held_against_the_size_of_the_checkpoint(card, checkpoint):

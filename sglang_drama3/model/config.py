@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sglang_drama3.errors import CheckpointError
+from sglang_drama3.preflight import INT4_METHOD, USE_BUILT_IN
 
 FP8_BLOCK = 128
 _MAX_CODEBOOKS = 31  # a slot's header holds a row of 32
@@ -223,6 +224,9 @@ def _refuse_unsupported(root: _Section, text: _Section, tower: _Section) -> None
     root.expect("speech_template_version", "reference-bracket-v1", _REQUIRED)
     root.expect("audio_encoder_config", None)
     quantization = root.section("quantization_config")
+    if quantization.get("quant_method") == INT4_METHOD:
+        problem = f"is {INT4_METHOD!r}, and sglang-drama3 serves only FP8. {USE_BUILT_IN}"
+        raise quantization.error("quant_method", problem)
     quantization.expect("quant_method", "bsgemm-moe", _REQUIRED)
     quantization.expect("weight_block_size", [FP8_BLOCK, FP8_BLOCK])
     text.section("rope_parameters").expect("rope_type", "default")
