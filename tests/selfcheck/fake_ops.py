@@ -1,9 +1,11 @@
 """Stand-ins for the fused operations, for testing on a CPU the code that judges them."""
 
+from itertools import repeat
 from types import SimpleNamespace
 
 from drama3_kernels import reference
 from sglang_drama3.engine.shapes import Shape
+from sglang_drama3.verify.logits import rounded_operations
 
 SHAPES = [Shape(1, 1), Shape(4, 4), Shape(32, 4, 2, 4)]
 
@@ -17,6 +19,7 @@ def _deltanet(u, weights, state, batch):
 
 _OPERATIONS = {name: getattr(reference, name) for name in reference.__all__}
 SOUND = SimpleNamespace(**_OPERATIONS | {"deltanet": _deltanet})
+ROUNDED = SimpleNamespace(**vars(SOUND) | rounded_operations(repeat(None)))
 
 
 def spoilt(name, spoil):

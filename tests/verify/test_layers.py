@@ -1,6 +1,5 @@
 """The block-by-block comparison of `verify`, with stand-ins on trial."""
 
-from itertools import repeat
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,12 +9,10 @@ import torch
 from drama3_kernels.operands import Stream
 from drama3_kernels.reference.dense import total
 from sglang_drama3.verify.layers import Block, compare_blocks, notable
-from sglang_drama3.verify.logits import rounded_operations
 from tests.model.checkpoints import load, random_tensors, small_config, write
-from tests.selfcheck.fake_ops import SOUND, spoilt
+from tests.selfcheck.fake_ops import ROUNDED, SOUND, spoilt
 
 PERIOD = ["linear_attention"] * 3 + ["full_attention"]
-ROUNDED = SimpleNamespace(**vars(SOUND) | rounded_operations(repeat(None)))
 PROMPTS, FRAMES = (1, 6), 4  # a prompt of one row is padded
 
 
