@@ -18,15 +18,15 @@ _FP8 = torch.float8_e4m3fn
 # A value this near the middle of two FP8 numbers may round either way. The kernels make an expert's
 # input in float32, and its inner values on the matrix unit, whose sums are coarser.
 _INPUT_TIE, _INNER_TIE = 2e-6, 1e-3
+_CLOSE = 0.01  # rows this near the rounded result spare us the exact one, which is slow
 
 
 def expert_errors(
-    got: Tensor, stream: Stream, norm: Norm, weights: MoeWeights, batch: Batch, enough: float = 0.0
+    got: Tensor, stream: Stream, norm: Norm, weights: MoeWeights, batch: Batch
 ) -> Tensor:
     """Each row's error, or NaN for a finite row that a near tie leaves unjudged.
 
-    A kernel may quantise or not, so a row is held to the nearer of the two results. The second is
-    not computed if the first leaves no error above `enough`.
+    A kernel may quantise or not, so a row is held to the nearer of the two results.
     """
     start, live = total(stream), batch.slots > 0
     x, errors = normalize(start, norm), torch.full_like(start[:, 0], torch.inf)
@@ -35,7 +35,7 @@ def expert_errors(
         judged &= (_tie_gaps(x, _INPUT_TIE) == 0).all(1)
         added, doubt = rounded_mixture(x[judged], weights)
         errors[judged] = addition_errors(got[judged], start[judged] + added, start[judged], doubt)
-    if (errors[judged] > enough).any():
+    if (errors[judged] > _CLOSE).any():
         exact = total(reference.moe(stream, norm, weights, batch))
         errors = errors.minimum(addition_errors(got, exact, start))
     return errors.where(judged, torch.where(live & ~got.isfinite().all(1), torch.inf, torch.nan))

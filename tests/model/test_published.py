@@ -144,16 +144,19 @@ def test_the_names():
     assert hashlib.sha256("\n".join(names).encode()).hexdigest() == NAMES_SHA256
 
 
+@pytest.mark.slow
 def test_the_shapes_and_dtypes_are_accepted(hollow):
     checkpoint = Checkpoint(hollow, PUBLISHED, torch.device("cpu"))
     assert checkpoint.read(layout.FINAL_NORM, torch.float32).shape == (2048,)
 
 
+@pytest.mark.slow
 def test_the_size_that_preflight_assumes(hollow):
     on_disk = preflight.weight_bytes(str(hollow))
     assert preflight.weight_bytes("fishaudio/drama-3") == pytest.approx(on_disk, rel=2e-3)
 
 
+@pytest.mark.slow
 def test_the_loader_packs_every_tensor(tensors):
     unread = set(tensors)
 
