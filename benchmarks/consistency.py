@@ -6,7 +6,6 @@ Each stream made under load is compared with a lone decode of its own codes, mad
 Each seeded take is compared with the same request sent again, in three situations.
 """
 
-import argparse
 import asyncio
 import math
 from pathlib import Path
@@ -18,6 +17,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from benchmarks.opening import argument_parser
 from benchmarks.serving_workload import Body, Load, Workload
 from sglang_drama3.codec.decoder import StreamDecoder
 from sglang_drama3.takes import Codes
@@ -67,11 +67,7 @@ def _report_seeds(situation: str, takes: list[Take], others: list[Take]) -> None
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        "python -m benchmarks.consistency",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = argument_parser("consistency", __doc__)
     parser.add_argument("url")
     parser.add_argument("checkpoint", type=Path, help="the folder that the server was given")
     parser.add_argument("--streams", type=int, default=64)

@@ -7,7 +7,6 @@ and final state. `rule only` is FLA's `chunk_gated_delta_rule` alone. FLA is aut
 best case: prompts of one length, inputs in its own layout, and no pool of states to write to.
 """
 
-import argparse
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
@@ -16,11 +15,11 @@ from unittest import mock
 
 import numpy as np
 import torch
-import triton
 from torch import Tensor
 from triton.runtime import Autotuner
 from triton.testing import do_bench
 
+from benchmarks.opening import argument_parser, open_gpu
 from drama3_kernels import fused
 from drama3_kernels.fused import tiles
 from drama3_kernels.launch import compile_only
@@ -123,18 +122,13 @@ def _prompts(text: str) -> tuple[int, int]:
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argument_parser("deltanet", __doc__)
     default = [(1, 176), (4, 176), (1, 1024)]
     parser.add_argument("--prompts", type=_prompts, nargs="+", default=default, metavar="NxROWS")
     arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA device")
+    open_gpu(parser)
 
-    torch.manual_seed(0)
     config, device = ModelConfig.parse(model_config(SIZES["full"])), torch.device("cuda")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
     print(f"Kernel tiles: {tiles.load()}")
     net, timer, cases = random_layer(config, device), Timer(), []
     for size in arguments.prompts:

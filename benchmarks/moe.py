@@ -9,7 +9,6 @@ stream and the block-FP8 tuning file that it picks for the card. `routed only` i
 weights of their own, so that none stay in the L2 cache. Routing is close to uniform.
 """
 
-import argparse
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -17,9 +16,9 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-import triton
 from torch import Tensor
 
+from benchmarks.opening import argument_parser, open_gpu
 from drama3_kernels import fused
 from drama3_kernels.batch import Batch
 from drama3_kernels.fused import tiles
@@ -175,19 +174,14 @@ def measure(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argument_parser("moe", __doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[2**n for n in range(12)])
     arguments = parser.parse_args()
     if min(arguments.rows) < 1:
         parser.error("--rows must be positive")
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA device")
+    open_gpu(parser)
 
-    torch.manual_seed(0)
     config, device = ModelConfig.parse(model_config(SIZES["full"])), torch.device("cuda")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
     print(f"Kernel tiles: {tiles.load()}")
     layers = [random_layer(config, device) for _ in range(_LAYERS)]
     norm = Norm(torch.ones(config.width, device=device), config.eps)

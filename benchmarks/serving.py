@@ -43,6 +43,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import serving_report as report
+from benchmarks.opening import argument_parser
 from benchmarks.serving_client import HTTP_ERRORS, Client, Stream
 from benchmarks.serving_servers import KINDS, Server, gpu_state, started
 from benchmarks.serving_summary import describe, summarize, summarize_long
@@ -152,11 +153,7 @@ def _argument(parse: Callable[[str], Any]) -> Callable[[str], Any]:
 
 
 def _parse(argv: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        "python -m benchmarks.serving",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = argument_parser("serving", __doc__)
     add = parser.add_argument
     add("--server", type=_argument(Server.parse), action="append", help="may be repeated")
     add("--load", type=_argument(Load.parse), action="extend", help="may be repeated")

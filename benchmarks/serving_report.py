@@ -3,11 +3,12 @@
 python -m benchmarks.serving_report results/results.json --plot serving.png
 """
 
-import argparse
 import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+from benchmarks.opening import argument_parser
 
 Result = dict[str, Any]
 
@@ -99,11 +100,7 @@ def plot(results: Sequence[Result], path: Path, title: str | None = None) -> Non
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        "python -m benchmarks.serving_report",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = argument_parser("serving_report", __doc__)
     parser.add_argument("files", type=Path, nargs="+", help="one or more results.json")
     parser.add_argument("--plot", type=Path, help="the picture to write")
     parser.add_argument("--title", help="of the picture; default: the card and the weights")

@@ -1,1 +1,0 @@
-"""Benchmarks that anyone can rerun: `python -m benchmarks.NAME --help`, from the checkout."""
