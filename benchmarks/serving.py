@@ -10,7 +10,16 @@ ours, the built-in and the tuned built-in under 1 to 128 streams. Every --server
 
 A server is [LABEL=]KIND [FLAG...], where KIND is ours, builtin or builtin-tuned; or [LABEL=]URL
 of one that is running; or LABEL=COMMAND, in which {port}, {checkpoint}, {slots} and {python} are
-filled in. A load is streams=N[,N...], a number of clients in a closed loop, with any of:
+filled in. A load is one of these, where N may be a list such as 1,8,64:
+
+    streams=N  N clients in a closed loop stream short lines, with references already encoded
+    clips=N    the same, but references are WAV clips, as benchmark_tts_seedtts sends them
+    whole=N    the same as clips, not streamed
+    calls=N    N streams a second at random times, in four cached voices, at 24 kHz
+    beside=N   5 calls a second, while N clients ask for whole files
+    book=N     N long texts at once, not streamed
+
+Its options follow it. The first four are for streams, clips and whole; the next four for streams.
 
     rounds=6             requests a stream, and at least 12 in all
     requests=N           requests in all, instead
@@ -20,8 +29,12 @@ filled in. A load is streams=N[,N...], a number of clients in a closed loop, wit
     long_prompts=N       further clients, whose prompts have long_rows rows
     long_rows=2000
     meta=FILE            send the lines of a meta.lst, and write a speed_results.json for them
+    seconds=20           for which calls arrive, in calls and beside
+    chunks=30            in each book
+    parallel_chunks=1    of a book, rendered side by side
 
-The built-in needs two more packages, which docs/deployment.md names.
+The built-in needs two more packages, which docs/deployment.md names. It cannot split text, so it
+sits out book; and it cannot resample, so its calls are at 44.1 kHz.
 First audio runs from sending a request to the first byte of its body. A stream has stalled if a
 player that starts at that byte ever runs dry. Frames/s includes the fill and the drain.
 The exit status is 1 if a server or a request failed, or the silence guard acted.
@@ -46,7 +59,7 @@ from benchmarks import serving_report as report
 from benchmarks.opening import argument_parser
 from benchmarks.serving_client import HTTP_ERRORS, Client, Stream
 from benchmarks.serving_servers import KINDS, Server, gpu_state, started
-from benchmarks.serving_summary import describe, summarize, summarize_long
+from benchmarks.serving_summary import describe, summarize, summarize_bulk, summarize_long
 from benchmarks.serving_workload import Body, Load, Workload, meta_request, read_meta
 from sglang_drama3 import hub
 from sglang_drama3.codec.config import CodecConfig
@@ -54,6 +67,7 @@ from sglang_drama3.errors import CheckpointError
 
 _OUR_BACKEND = "sglang-drama3"
 _ONE_LONG_TAKE = {"split_text": False, "silence_guard": False}  # the built-in has neither
+_CALL_FORMAT = {"sample_rate": 24_000}  # as voice agents ask
 
 
 @dataclass
@@ -64,6 +78,7 @@ class Run:
     options: argparse.Namespace
     results: list[report.Result] = field(default_factory=list)
     codes: dict[Path, list[list[int]]] = field(default_factory=dict)  # of each clip of a meta.lst
+    sat_out: int = 0  # loads that a server cannot serve
 
     def measure(self, server: Server) -> None:
         with ExitStack() as stack:
@@ -78,15 +93,27 @@ class Run:
             facts = {"server": server.label, "command": " ".join(server.command)}
             facts |= {"weights": self.weights}
             for load in self.loads:
+                if load.kind == "book" and asyncio.run(self._backend(url)) != _OUR_BACKEND:
+                    print(f"{server.label} cannot split a book: left out", file=sys.stderr)
+                    self.sat_out += 1
+                    continue
                 measured, streams = asyncio.run(self._measure_load(url, load))
                 self._record(facts | {"ready_s": ready_s} | measured, load, streams)
+
+    def _client(self, url: str) -> Client:
+        return Client(url, self.options.api_key, self.options.timeout)
+
+    async def _backend(self, url: str) -> str | None:
+        async with self._client(url) as client:
+            return await client.backend()
 
     async def _measure_load(self, url: str, load: Load) -> tuple[report.Result, list[Stream]]:
         codec = CodecConfig.load(self.checkpoint) if self.checkpoint else CodecConfig()
         workload = Workload(load, codec.codebook_sizes, self.options.seed)
-        async with Client(url, self.options.api_key, self.options.timeout) as client:
+        async with self._client(url) as client:
             backend = await client.backend()
-            switches = _ONE_LONG_TAKE if backend == _OUR_BACKEND else {}
+            ours = backend == _OUR_BACKEND
+            switches = _ONE_LONG_TAKE if ours else {}
             beside = [
                 (body | switches for body in workload.long_takes()) for _ in range(load.long_takes)
             ]
@@ -95,20 +122,28 @@ class Run:
             warm_up, _, _ = await client.closed_loop(workload.warm_up, load.streams)
             if all(stream.error for stream in warm_up):
                 raise RuntimeError(f"every warm-up request failed: {warm_up[0].error}")
-            streams, seconds, long = await client.closed_loop(requests, load.streams, beside)
+            long: list[list[Stream]] = []
+            bulk: list[list[Stream]] = []
+            if workload.send_times:
+                calls = [body | (_CALL_FORMAT if ours else {}) for body in requests]
+                files = [workload.bulk()] * load.bulk_clients
+                streams, seconds, bulk = await client.open_loop(calls, workload.send_times, files)
+            else:
+                streams, seconds, long = await client.closed_loop(requests, load.streams, beside)
             groups = {
                 "long takes": [stream for done in long[: load.long_takes] for stream in done],
                 "long prompts": [stream for done in long[load.long_takes :] for stream in done],
             }
-            for group in (streams, *groups.values()):
+            for group in (streams, *groups.values(), *bulk):
                 await client.fetch_outcomes(group)
+        others = {kind: summarize_long(group) for kind, group in groups.items() if group}
         result = {
             "backend": backend,
             "gpu": gpu_state(),
             "variant": load.variant,
             "streams": load.streams,
             "summary": summarize(streams, seconds),
-            "beside": {kind: summarize_long(group) for kind, group in groups.items() if group},
+            "beside": {"bulk": summarize_bulk(bulk)} if bulk else others,
         }
         return result, streams
 
@@ -208,7 +243,7 @@ def main(argv: list[str] | None = None) -> int:
         print("No matplotlib: plot results.json with benchmarks.serving_report", file=sys.stderr)
     summaries = [summary for result in run.results for summary in _summaries(result)]
     spoilt = any(summary["failed_requests"] or summary.get("guard_events") for summary in summaries)
-    return int(spoilt or len(run.results) < len(options.server) * len(options.load))
+    return int(spoilt or len(run.results) + run.sat_out < len(options.server) * len(options.load))
 
 
 if __name__ == "__main__":

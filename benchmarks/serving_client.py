@@ -1,10 +1,10 @@
-"""The serving benchmark's HTTP client: sends requests in a closed loop and times their chunks."""
+"""The serving benchmark's HTTP client: sends requests and times their chunks."""
 
 import asyncio
 import base64
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +15,7 @@ import aiohttp
 from benchmarks.serving_workload import FRAME_SECONDS, Body
 
 FRAME_BYTES = 4096
+HEAD_START_S = 2.0  # in which bulk fills the server, before the first call
 HTTP_ERRORS = (aiohttp.ClientError, TimeoutError)
 _JSON = {"Content-Type": "application/json"}
 
@@ -30,10 +31,11 @@ class Stream:
     speech_id: str | None = None
     worker: str | None = None
     outcome: dict[str, Any] = field(default_factory=dict)
+    frame_bytes: float = FRAME_BYTES  # fewer at a lower sample rate
 
     @property
     def frames(self) -> float:
-        return sum(self.sizes) / FRAME_BYTES
+        return sum(self.sizes) / self.frame_bytes
 
     @property
     def underrun_s(self) -> float:
@@ -41,7 +43,7 @@ class Stream:
         longest, buffered_until = 0.0, self.arrivals[0]
         for arrival, size in zip(self.arrivals, self.sizes, strict=True):
             longest = max(longest, arrival - buffered_until)
-            buffered_until = max(buffered_until, arrival) + size / FRAME_BYTES * FRAME_SECONDS
+            buffered_until = max(buffered_until, arrival) + size / self.frame_bytes * FRAME_SECONDS
         return longest
 
 
@@ -71,6 +73,8 @@ class Client:
                     return stream
                 stream.speech_id = reply.headers.get("X-SGLang-Omni-Speech-Id")
                 stream.worker = reply.headers.get("X-SGLang-Omni-Worker")
+                if rate := reply.headers.get("X-Sample-Rate"):
+                    stream.frame_bytes = round(2 * int(rate) * FRAME_SECONDS, 6)
                 inside_chunk = False
                 async for data, chunk_ended in reply.content.iter_chunks():
                     if inside_chunk:
@@ -94,10 +98,37 @@ class Client:
         Returns their streams, the seconds that they took, and the streams of each further client.
         """
         waiting = iter([json.dumps(body) for body in requests])
-        finished = asyncio.Event()
 
         async def client() -> list[Stream]:
             return [await self.speak(body) for body in waiting]
+
+        async def work() -> list[Stream]:
+            clients = await asyncio.gather(*(client() for _ in range(streams)))
+            return [stream for served in clients for stream in served]
+
+        return await self._timed(work, beside)
+
+    async def open_loop(
+        self, requests: Sequence[Body], times: Sequence[float], beside: Sequence[Iterator[Body]]
+    ) -> tuple[list[Stream], float, list[list[Stream]]]:
+        """Like `closed_loop`, but each request leaves at its time, however the others fare."""
+        bodies = [json.dumps(body) for body in requests]
+
+        async def send(body: str, at: float) -> Stream:
+            await asyncio.sleep(at)
+            return await self.speak(body)
+
+        return await self._timed(
+            lambda: asyncio.gather(*map(send, bodies, times)), beside, HEAD_START_S * bool(beside)
+        )
+
+    async def _timed(
+        self,
+        work: Callable[[], Awaitable[list[Stream]]],
+        beside: Sequence[Iterator[Body]],
+        head_start_s: float = 0.0,
+    ) -> tuple[list[Stream], float, list[list[Stream]]]:
+        finished = asyncio.Event()
 
         async def further_client(bodies: Iterator[Body]) -> list[Stream]:
             results = [await self.speak(json.dumps(next(bodies)))]
@@ -106,11 +137,11 @@ class Client:
             return results
 
         further = [asyncio.create_task(further_client(bodies)) for bodies in beside]
+        await asyncio.sleep(head_start_s)
         start = time.perf_counter()
-        clients = await asyncio.gather(*(client() for _ in range(streams)))
+        results = await work()
         seconds = time.perf_counter() - start
         finished.set()
-        results = [stream for served in clients for stream in served]
         return results, seconds, await asyncio.gather(*further)
 
     async def fetch_outcomes(self, streams: Sequence[Stream]) -> None:

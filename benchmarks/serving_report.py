@@ -15,8 +15,10 @@ Result = dict[str, Any]
 # Heading: (summary field, factor, format)
 _COLUMNS = {
     "Frames/s": ("frames_per_s", 1, ",.0f"),
+    "Requests/s": ("throughput_qps", 1, ".1f"),
     "First audio p50, ms": ("audio_ttfp_median_s", 1000, ",.0f"),
     "p95, ms": ("audio_ttfp_p95_s", 1000, ",.0f"),
+    "p99, ms": ("audio_ttfp_p99_s", 1000, ",.0f"),
     "First chunk, frames": ("first_chunk_frames_median", 1, ".0f"),
     "RTF": ("rtf_mean", 1, ".3f"),
     "Cached": ("cached_share", 1, ".0%"),
@@ -31,11 +33,12 @@ HEADER += "--:|" * len(_COLUMNS)
 
 
 def table_rows(result: Result) -> str:
-    """A Markdown row for the main load, and one for each kind of long request beside it."""
+    """A Markdown row for the main load, and one for each kind of request beside it."""
     rows = [(result["variant"] or "default", result["streams"], result["summary"])]
     for kind, summary in result["beside"].items():
         paces = "/".join(f"{pace:.1f}" for pace in summary.get("ms_per_frame_by_quarter", ()))
-        rows.append((f"one of its {kind}, ms a frame by quarter {paces}", "", summary))
+        name = f"one of its {kind}, ms a frame by quarter {paces}" if paces else f"its {kind}"
+        rows.append((name, "", summary))
     return "\n".join(
         f"| {result['server']} | {load} | {streams} | "
         + " ".join(f"{_cell(summary, heading)} |" for heading in _COLUMNS)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.serving_client import FRAME_BYTES, Stream
+from benchmarks.serving_client import Stream
 from benchmarks.serving_workload import FRAME_SECONDS
 
 
@@ -29,7 +29,7 @@ def summarize(streams: Sequence[Stream], seconds: float) -> dict[str, Any]:
         "throughput_qps": len(good) / seconds,
         "audio_throughput_s_per_s": audio_s.sum() / seconds,
         "audio_duration_mean_s": audio_s.mean(),
-        "first_chunk_frames_median": np.median([stream.sizes[0] / FRAME_BYTES for stream in good]),
+        "first_chunk_frames_median": np.median([s.sizes[0] / s.frame_bytes for s in good]),
         "stalled_requests": int((underruns > 0).sum()),
     }
     summary |= _spread("latency_{}_s", latencies) | _spread("rtf_{}", latencies / audio_s)
@@ -49,6 +49,12 @@ def summarize_long(streams: Sequence[Stream]) -> dict[str, Any]:
     if quarters:
         summary["ms_per_frame_by_quarter"] = np.round(np.mean(quarters, 0), 3).tolist()
     return summary
+
+
+def summarize_bulk(clients: Sequence[Sequence[Stream]]) -> dict[str, Any]:
+    """The clients start together, and each sends its requests back to back."""
+    seconds = max(sum(stream.latency_s for stream in streams) for streams in clients)
+    return summarize([stream for streams in clients for stream in streams], seconds)
 
 
 def describe(stream: Stream) -> dict[str, Any]:
@@ -91,7 +97,7 @@ def _outcomes(outcomes: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _quarter_paces(stream: Stream) -> np.ndarray:
-    frames = np.cumsum(stream.sizes) / FRAME_BYTES
+    frames = np.cumsum(stream.sizes) / stream.frame_bytes
     marks = np.linspace(frames[0], frames[-1], 5)
     seconds = np.diff(np.interp(marks, frames, stream.arrivals))
     return 1000 * seconds / np.maximum(np.diff(marks), 1)

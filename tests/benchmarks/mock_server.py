@@ -12,7 +12,14 @@ NUMBERS = count(1)
 
 
 async def speech(request):
-    frames, number = (await request.json())["max_new_tokens"], next(NUMBERS)
+    body, number = await request.json(), next(NUMBERS)
+    frames = body["max_new_tokens"]
+    if not body["stream"]:
+        await asyncio.sleep(0.02)
+        return web.Response(body=FRAME * frames)
+    if rate := body.get("sample_rate"):
+        audio = bytes(2 * round(frames * 2048 * rate / 44100))
+        return web.Response(body=audio, headers={"X-Sample-Rate": str(rate)})
     behaviour = sys.argv[2]
     if behaviour == "dies" and number > 13:  # the warm-up and the requests of one stream
         os._exit(1)
@@ -34,13 +41,18 @@ async def outcome(request):
     return web.json_response({"finish_reason": "length", "usage": usage, "guard": guard})
 
 
+async def models(request):
+    return web.json_response({"data": [{"owned_by": sys.argv[2]}]})
+
+
 async def health(request):
     return web.Response()
 
 
 if __name__ == "__main__":
-    app = web.Application()
+    app = web.Application(client_max_size=1 << 22)
     app.router.add_post("/v1/audio/speech", speech)
     app.router.add_get("/v1/audio/speech/{id}", outcome)
+    app.router.add_get("/v1/models", models)
     app.router.add_get("/health", health)
     web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]))

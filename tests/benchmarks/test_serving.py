@@ -1,7 +1,10 @@
 """The serving benchmark, against mock servers. It meets a real one in test_seedtts.py."""
 
+import base64
+import io
 import json
 import shlex
+import wave
 from itertools import accumulate, pairwise
 from pathlib import Path
 from statistics import mean
@@ -11,10 +14,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks import serving, serving_report
+from benchmarks import serving, serving_client, serving_report
 from benchmarks.serving_client import FRAME_BYTES, Stream
 from benchmarks.serving_summary import summarize
 from benchmarks.serving_workload import FRAME_SECONDS, Load, Workload
+from sglang_drama3.script.settings import ScriptSettings
+from sglang_drama3.script.splitter import split_script
 
 SIZES = (4096, *[1024] * 9)
 MOCK = shlex.quote(str(Path(__file__).with_name("mock_server.py")))
@@ -106,10 +111,54 @@ def test_long_requests_are_reported_apart_from_the_short_ones(measure):
     assert seconds == pytest.approx(300 * FRAME_SECONDS, abs=1e-4)
 
 
+@pytest.mark.parametrize(("kind", "streamed"), [("clips", True), ("whole", False)])
+def test_clips_are_wav_files_that_repeat_as_voices_do(kind, streamed):
+    requests = Workload(*Load.parse(f"{kind}=1 requests=60"), SIZES, 0).measured
+    assert all(body["stream"] == streamed and "references" not in body for body in requests)
+    clips = {body["ref_audio"] for body in requests}
+    assert 28 < len(clips) < 46
+    for clip in clips:
+        with wave.open(io.BytesIO(base64.b64decode(clip.partition(",")[2]))) as file:
+            assert 3 < file.getnframes() / file.getframerate() < 6.4
+
+
+def test_calls_come_at_their_rate_in_voices_that_are_cached():
+    calls = Workload(*Load.parse("calls=50"), SIZES, 0)
+    assert len(calls.measured) == len(calls.send_times) == pytest.approx(1000, rel=0.1)
+    assert calls.send_times == sorted(calls.send_times) and 19.8 < calls.send_times[-1] < 20
+    assert set(voices_of(calls.measured)) == set(voices_of(calls.warm_up))
+
+
+def test_a_book_splits_into_the_chunks_asked_for():
+    (body,) = Workload(*Load.parse("book=1 parallel_chunks=32"), SIZES, 0).measured
+    settings = ScriptSettings()
+    assert len(split_script(body["input"], settings.chunk_bytes, settings.chunk_speakers)) == 30
+    assert (body["parallel_chunks"], body["stream"]) == (32, False)
+
+
+def test_each_server_gets_the_calls_and_books_that_it_can_serve(measure, monkeypatch, capsys):
+    monkeypatch.setattr(serving_client, "HEAD_START_S", 0.1)
+    monkeypatch.setattr(serving, "find_spec", lambda name: None)  # spares the plot
+    status, results = measure(["sglang-drama3", "other"], "beside=3 seconds=1", "book=1")
+    assert status == 0
+    variants = [result["variant"] for result in results]
+    assert variants == ["beside seconds=1", "book", "beside seconds=1"]
+    asked = Workload(*Load.parse("beside=3 seconds=1"), SIZES, 0).measured
+    seconds = mean(body["max_new_tokens"] for body in asked) * FRAME_SECONDS
+    for result in results[::2]:  # at 24 and at 44.1 kHz
+        assert result["summary"]["completed_requests"] == len(asked)
+        assert result["summary"]["audio_duration_mean_s"] == pytest.approx(seconds, abs=1e-3)
+        assert result["beside"]["bulk"]["completed_requests"] > 3
+    assert "| other | its bulk |" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--load voices=4", "a load is streams="),
+        ("--load 'calls=5 rounds=2'", "calls= takes seconds"),
+        ("--load 'clips=1 whole=2'", "not whole"),
+        ("--load 'book=1 chunks=0'", "chunks must be at least 1"),
         ("--load streams=0", "streams must be"),
         ("--load 'streams=1 rounds=-1'", "rounds must be"),
         ("--load 'streams=1 meta=absent.lst'", "absent.lst"),
