@@ -191,7 +191,7 @@ def _too_long(
     take_rows = total - text_rows - reference_rows
     shorten = "use fewer or shorter references" if voice == "references" else "shorten it"
     _, field, fix = max(
-        (text_rows, "input", "shorten it, or let split_text cut it (it never cuts inside a tag)"),
+        (text_rows, "input", "shorten it, or let split_text cut it"),
         (reference_rows, voice, shorten),
         (take_rows, "previous_takes", "send fewer or shorter takes"),
     )

@@ -6,6 +6,11 @@ from functools import lru_cache
 _MAX_CHARS = 64
 
 
+def load_tables() -> None:
+    """Blocks for 0.2 s the first time, so that `language_code` never does."""
+    language_code("English")
+
+
 @lru_cache(maxsize=512)
 def language_code(language: str) -> str | None:
     """Takes a tag (`fr`, `fra`, `fr-CA`) or a name (`French`, `français`). None if it has none."""
@@ -21,4 +26,6 @@ def language_code(language: str) -> str | None:
         with suppress(LookupError):
             found = langcodes.find(language)
     code = found and found.prefer_macrolanguage().language
+    if code == "fil":  # which is what langcodes makes of Tagalog's code and name
+        return "tl"
     return code if code and len(code) == 2 else None

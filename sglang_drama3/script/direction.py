@@ -5,7 +5,6 @@ from collections.abc import Callable
 from itertools import accumulate, pairwise
 
 from sglang_drama3.errors import RequestError
-from sglang_drama3.prompt.language import language_code
 from sglang_drama3.prompt.text import (
     LANGUAGE_HINT,
     LENGTH_HINT,
@@ -33,7 +32,7 @@ def directed_chunks(
     as_written = not speech.language and frames is None
     if LENGTH_HINT in hints:
         frames = int(hints[LENGTH_HINT])
-    chunks = split(text, language and language_code(language))
+    chunks = split(text, language)
     if as_written and chunks == [text]:
         chunks, language, frames = [speech.text], None, None
     shares = _share(frames, chunks) if frames is not None else None

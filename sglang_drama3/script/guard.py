@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sglang_drama3.script.hum import Voiced
-from sglang_drama3.script.length import expected_frames, has_words, hinted_frames
+from sglang_drama3.script.length import expected_frames, has_words, hinted_frames, spare_frames
 from sglang_drama3.script.settings import GuardSettings
 from sglang_drama3.takes import FinishReason
 
@@ -37,7 +37,7 @@ class SilenceGuard:
     """
 
     def __init__(self, settings: GuardSettings, text: str) -> None:
-        self._settings, self._text = settings, text
+        self._settings, self._text = _with_longer_pauses(settings, spare_frames(text)), text
         self._silent_power = 32768.0**2 * 10 ** (settings.silence_dbfs / 10)
         expected = expected_frames(text)
         self._enough_speech = settings.babble_pause_ratio * expected
@@ -188,3 +188,11 @@ class SilenceGuard:
             return 1
         self._held += 1
         return 0
+
+
+def _with_longer_pauses(settings: GuardSettings, frames: int) -> GuardSettings:
+    """A take may spend the time that its hint adds on a pause."""
+    if not frames:
+        return settings
+    kept, stuck = settings.kept_frames + frames, settings.stuck_frames + frames
+    return settings.model_copy(update={"kept_frames": kept, "stuck_frames": stuck})

@@ -1,6 +1,7 @@
 """The audio that is made but not yet read."""
 
 import asyncio
+import math
 import time
 from collections import deque
 
@@ -15,7 +16,8 @@ class Lead:
         self._packets: deque[AudioPacket] = deque()
         self._frames = 0
         self._closed = False
-        self._total_frames, self._first_at = 0, 0.0
+        self._total_frames = 0
+        self._starts_at = -math.inf  # when the listener plays the first frame, at the earliest
         self.frame_seconds = 0.0  # as the listener plays them
         self._written, self._read = asyncio.Event(), asyncio.Event()
 
@@ -25,13 +27,16 @@ class Lead:
 
     @property
     def ahead_s(self) -> float:
-        """The least that a listener who plays from the first packet on has yet to hear."""
-        played_s = time.monotonic() - self._first_at
+        """The least that the listener has yet to hear."""
+        played_s = time.monotonic() - self._starts_at
         return max(0.0, self._total_frames * self.frame_seconds - played_s)
+
+    def follow(self, ahead_s: float) -> None:
+        self._starts_at = time.monotonic() + ahead_s
 
     def put(self, packet: AudioPacket) -> None:
         if not self._total_frames:
-            self._first_at = time.monotonic()
+            self._starts_at = max(self._starts_at, time.monotonic())
         self._packets.append(packet)
         frames = packet.codes.shape[1]
         self._frames += frames

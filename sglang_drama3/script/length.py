@@ -36,6 +36,12 @@ def hinted_frames(text: str) -> int:
     return sum(map(int, LENGTH_HINT.findall(text)))
 
 
+def spare_frames(text: str) -> int:
+    """How many more frames the text's hints ask for than its words should take."""
+    hinted = hinted_frames(text)
+    return hinted and max(0, hinted - round(expected_frames(LENGTH_HINT.sub("", text))))
+
+
 def has_words(text: str) -> bool:
     """Whether anything but tags, punctuation and white space is there to be said."""
     return any(map(_frames, _TAGS.sub("", text)))

@@ -16,7 +16,8 @@ class VoiceLevel:
 
     def __init__(self, studio: Studio, speech: Speech) -> None:
         self._studio, self._lane = studio, speech.lane
-        self._clips = speech.references + speech.previous_takes
+        decodes = hasattr(studio.backend, "decode")  # a backend written for 0.1 does not
+        self._clips = speech.references + speech.previous_takes if decodes else ()
         self._powers: list[float] = []
         self._measuring = asyncio.Lock()
 

@@ -162,13 +162,17 @@ class OutcomeStore:
 
     def spoken(self, speech_id: str, field: str, advice: str) -> Outcome:
         """The outcome of a reply that was completed, and has speech."""
+        outcome = self.completed(speech_id, field, advice)
+        if not outcome.takes:
+            raise RequestError(field, f"names a reply with no speech; {advice}")
+        return outcome
+
+    def completed(self, speech_id: str, field: str, advice: str) -> Outcome:
         outcome = self.get(speech_id)
         if outcome is None:
             problem = "is unknown to this server or has expired"
         elif outcome.status != "completed":
             problem = f"names a reply that did not complete ({outcome.status})"
-        elif not outcome.takes:
-            problem = "names a reply with no speech"
         else:
             return outcome
         raise RequestError(field, f"{problem}; {advice}")

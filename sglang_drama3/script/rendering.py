@@ -32,6 +32,10 @@ class Rendering(ABC):
         seconds = 1 / (self._studio.frame_rate * speed)
         self.outcome.frame_seconds = self._lead.frame_seconds = seconds
 
+    def follow(self, ahead_s: float) -> None:
+        """The listener has this much earlier audio to play, so the first take is less urgent."""
+        self._lead.follow(ahead_s)
+
     async def audio(self) -> AsyncGenerator[NDArray[np.int16], None]:
         """Yields whole frames of samples, once. Closing the generator aborts the takes."""
         # A task of its own sees the takes' audio arrive even while the reader is not reading.

@@ -7,7 +7,7 @@ import pytest
 from sglang_drama3.errors import EmptyTakeError
 from sglang_drama3.script.length import expected_frames
 from sglang_drama3.takes import Sampling
-from tests.script.scripted import pattern, perform
+from tests.script.scripted import clip, pattern, perform
 
 LINE = "[sighs] Fine. I will wait for the last train, [pause] then."
 STUCK = "." * 3000
@@ -97,6 +97,79 @@ async def test_babble_ends_at_a_pause_or_at_the_bound(builder):
 async def test_a_length_hint_is_honoured(builder):
     result = await perform(builder, [talk(450) + pause(20) + talk(100)], "Ah. [audio tokens: 500]")
     assert (result.outcome.completion_tokens, result.events) == (570, [])
+
+
+async def test_a_hinted_take_may_spend_its_spare_time_on_a_pause(builder):
+    take = talk(20) + pause(280)
+    result = await perform(builder, [take], "Ah, well.", duration_frames=300)
+    assert (result.pattern, result.events) == (take, [])
+    stuck = await perform(builder, [talk(20) + STUCK, talk(30)], "Ah, well.", duration_frames=300)
+    assert stuck.events == [REDRAWN]
+
+
+async def test_long_instructions_do_not_loosen_the_bound_on_babble(builder):
+    brief, wordy = [
+        await perform(builder, [talk(3000)], "Hi.", instructions="Be calm. " * n) for n in (1, 60)
+    ]
+    assert (wordy.pattern, wordy.events) == (brief.pattern, [("babble", "ended")])
+
+
+@pytest.mark.parametrize("sizes", [(1,), (2, 8, 16), (128,)])
+async def test_a_hum_is_redrawn_from_where_it_began(builder, sizes):
+    result = await perform(builder, [talk(60) + hum(3000), talk(80)], LINE * 2, sizes)
+    assert result.events == [("hum", "redrawn")]
+    assert re.fullmatch("#{60}~{75,96}#{20}", result.pattern)
+    assert pattern(result.outcome.takes[0].codes) == talk(80)
+
+
+async def test_a_hum_that_every_redraw_repeats_is_heard_once(builder):
+    result = await perform(builder, [talk(60) + hum(3000)], LINE * 2)
+    assert result.events == [("hum", "redrawn")] * 6 + [("hum", "ended")]
+    assert result.pattern.count("~") < 2 * 96
+
+
+async def test_a_take_of_nothing_but_hum_is_empty(builder):
+    with pytest.raises(EmptyTakeError):
+        await perform(builder, [hum(3000)], LINE)
+
+
+async def test_a_short_hum_is_speech(builder):
+    take = talk(30) + hum(60) + talk(30)
+    result = await perform(builder, [take], LINE)
+    assert (result.pattern, result.events) == (take, [])
+
+
+@pytest.mark.parametrize("frames", [30, 200])
+@pytest.mark.parametrize("given", ["references", "previous_takes"])
+async def test_quiet_speech_from_a_quiet_voice_is_not_silence(builder, frames, given):
+    voice = {given: (clip("So quiet.", mark="q"),)}
+    result = await perform(builder, ["q" * frames], LINE * 2, **voice)
+    assert (result.pattern, result.events) == ("q" * frames, [])
+    assert len(result.backend.decodes) == 1
+
+
+async def test_the_same_level_after_a_loud_voice_is_silence(builder):
+    script = [talk(20) + "q" * 3000, talk(30)]
+    result = await perform(builder, script, LINE, references=(clip("Loud."),))
+    assert result.events == [REDRAWN]
+
+
+async def test_a_healthy_take_never_measures_its_voice(builder):
+    script = [talk(40) + pause(30) + talk(40)]
+    result = await perform(builder, script, LINE, references=(clip("Loud."),))
+    assert result.backend.decodes == []
+
+
+@pytest.mark.parametrize(
+    "greedy", [{"temperature": 0}, {"top_k": 1}, {"top_p": 1e-6}, {"epsilon_cutoff": 0.9}]
+)
+async def test_a_retry_of_a_greedy_take_samples(builder, greedy):
+    result = await perform(builder, ["", talk(30)], LINE, sampling=Sampling(**greedy))
+    first, retry = (take.sampling for take in result.backend.takes)
+    assert first == Sampling(**greedy)
+    assert min(retry.temperature, retry.top_p) >= 0.7
+    assert retry.top_k in (0, 30)
+    assert retry.epsilon_cutoff <= 0.001
 
 
 @pytest.mark.parametrize(

@@ -5,28 +5,10 @@ import numpy as np
 import pytest
 
 from tests.api.scripted import serve_scripted
-from tests.script.scripted import ScriptedBackend, clip, decode, pattern, write_clip
+from tests.script.scripted import clip, decode, pattern, write_clip
 from tests.script.web import inline, post, say
 
 either_way = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
-
-
-@pytest.fixture(scope="module")
-def front(checkpoint, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("front")
-    write_clip(folder / "anna.wav", "I am Anna.", 1)
-    with serve_scripted(checkpoint, folder / "store", voices={"dir": str(folder)}) as server:
-        yield server
-
-
-@pytest.fixture
-def play(front, builder, monkeypatch):
-    def start(*script):
-        backend = ScriptedBackend(builder, script)
-        monkeypatch.setattr(front.backend, "generate", backend.generate)
-        return backend
-
-    return start
 
 
 @either_way

@@ -132,6 +132,16 @@ async def test_only_the_chunk_that_is_being_heard_is_live(builder):
     assert lanes == [(0, "live", True), *ahead, (1, "live", True), (2, "live", True)]
 
 
+async def test_a_take_is_told_of_the_earlier_audio_that_its_listener_has(builder):
+    backend = ScriptedBackend(builder, ["#" * 200])
+    performance = await prepare(builder, backend, 2)
+    performance.follow(1000)
+    await collect(performance)
+    first, second = (take.ahead_s for take in backend.takes)
+    assert 900 < first <= 1000
+    assert first < second
+
+
 async def test_a_whole_file_runs_each_chunk_once_however_far_ahead(builder):
     backend = Paced(builder, ["#" * 100], lambda take: 1 if chunk_of(take) else 5)
     fields = {"references": VOICE, "parallel_chunks": 32, "stream": False, "lane": "bulk"}

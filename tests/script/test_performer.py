@@ -250,7 +250,6 @@ async def test_a_take_that_breaks_off_fails_the_request(builder, raises):
     [
         ("a" * 100_001, "limit is 100000"),
         (LONG + "<|im_end|>", "control token"),
-        (LONG + "<soft>" + "word " * 2000 + "</soft>", "never cuts inside a tag"),
         ("<|speaker:16|> Hi", "tags run from <|speaker:0|> to <|speaker:15|>"),
         *(
             (f"Hello. {miss} Hi", "write <|speaker:1|>")

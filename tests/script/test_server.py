@@ -106,6 +106,33 @@ def test_long_text_is_seamless_and_reuses_the_first_chunk(studio, decode, builde
     assert streamed.usage["cached_tokens"] == voice_rows + 3 * first_rows
 
 
+@pytest.mark.parametrize("voiced", [False, True])
+def test_chunks_side_by_side_are_seamless(studio, decode, voiced):
+    fields = {"references": [inline(clip("For the book."))] * voiced, "max_new_tokens": 10}
+    whole = unguarded(studio, LONG, parallel_chunks=4, **fields)
+    streamed = unguarded(studio, LONG, parallel_chunks=2, stream=True, **fields)
+    assert np.array_equal(whole.codes, streamed.codes)
+    assert " ".join(chunk["text"] for chunk in whole.outcome["chunks"]) == LONG.strip()
+    for reply in (whole, streamed):
+        assert_same_audio(reply.samples, decode(whole.codes))
+    wait_until(lambda: studio.metrics()["vocoder_streams"] == 0)
+
+
+def test_a_take_is_decoded_and_infilled(studio, decode):
+    take = unguarded(studio, "It comes on Monday.", max_new_tokens=12)
+    with httpx.Client(base_url=f"{studio.url}/v1/audio", timeout=99) as client:
+        again = client.post("/decode", json={"vq_codes": take.codes.tolist(), "format": "pcm"})
+        edit = {"id": take.id, "prefix_frames": 2, "suffix_frames": 4, "max_new_tokens": 5}
+        edit |= {"transcript": "It comes on Friday.", "format": "pcm", "silence_guard": False}
+        reply = client.post("/infill", json=edit).raise_for_status()
+        outcome = client.get(f"/speech/{reply.headers['x-sglang-omni-speech-id']}").json()
+    assert_same_audio(np.frombuffer(again.content, np.int16), take.samples)
+    codes = np.array(outcome["vq_codes"], np.int32)
+    kept = np.delete(codes, np.s_[2 : outcome["span"]["end_frame"]], axis=1)
+    assert np.array_equal(kept, np.delete(take.codes, np.s_[2:4], axis=1))
+    assert_same_audio(np.frombuffer(reply.content, np.int16), decode(codes))
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_capped_chunks_are_reported(studio, stream):
     reply = unguarded(studio, LONG, max_new_tokens=3, stream=stream)

@@ -1,9 +1,12 @@
 """Requests over HTTP, with their outcomes."""
 
+import re
 from dataclasses import dataclass
 
 import httpx
 import numpy as np
+
+END, VOICE = "<|im_end|>\n", "<|im_start|>assistant\n<|voice|>"
 
 
 @dataclass
@@ -43,3 +46,15 @@ def say(url, text, **fields):
 
 def inline(clip, **fields):
     return {"text": clip.text, "vq_codes": clip.codes.tolist(), **fields}
+
+
+def tokens(builder, *strings):
+    """Each string is tokenised by itself."""
+    encode = builder._tokenizer.encode
+    return [token for text in strings for token in encode(text, add_special_tokens=False).ids]
+
+
+def layout(builder, prompt):
+    """A prompt as text, with a count in place of each run of audio."""
+    text = builder._tokenizer.decode(prompt.rows[:, 0], skip_special_tokens=False)
+    return re.sub(r"(?:<\|semantic:\d+\|>)+", lambda run: f"({run[0].count('<')} frames)", text)

@@ -15,6 +15,7 @@ from sglang_drama3.audio.decode import MAX_SECONDS
 from sglang_drama3.codec.config import CodecConfig
 from sglang_drama3.errors import BackendError, RequestError
 from sglang_drama3.prompt.builder import MAX_PROMPT_ROWS
+from sglang_drama3.prompt.language import load_tables
 from sglang_drama3.prompt.text import SPEAKER_TAG, is_blank, leading_speaker
 from sglang_drama3.script.cast import cast, check_line
 from sglang_drama3.script.outcome import TAKE_FORMS, OutcomeStore
@@ -63,6 +64,7 @@ class Casting:
         self._encoder, self._voices, self._outcomes, self._media = encoder, voices, outcomes, media
         self._aliases = {name_key(name): voice for name, voice in settings.voice_map.items()}
         self._auditions: dict[str, asyncio.Task[Clip]] = {}
+        self._knows_languages = False
 
     async def check_settings(self) -> None:
         named = {f"voice_map.{alias}": name for alias, name in self._aliases.items()}
@@ -74,6 +76,9 @@ class Casting:
 
     async def resolve(self, request: SpeechRequest) -> Cast:
         """Nothing is encoded until every clip has passed its checks and all of them fit."""
+        if request.language and not self._knows_languages:
+            await asyncio.to_thread(load_tables)
+            self._knows_languages = True
         parts = _Parts()
         name = (request.voice_name or "").strip() or DEFAULT_VOICE
         if request.voice_description:

@@ -1,7 +1,9 @@
 """Requests for audio from frames that exist already: to decode them, or to replace some."""
 
-from typing import Any
+from contextlib import suppress
+from typing import Any, ClassVar, Self
 
+import orjson
 from pydantic import Field
 
 from sglang_drama3.api.requests.models import (
@@ -30,6 +32,8 @@ class DecodeRequest(AudioRequest):
 class InfillRequest(AudioRequest, Generation):
     """A take as `id`, `vq_codes` or `audio`, with a span of it; or the audio on either side."""
 
+    files: ClassVar[tuple[str, ...]] = ("audio", "prefix_audio", "suffix_audio")
+
     transcript: Transcript | None = Field(None, description="The whole text, as revised.")
     id: Name | None = Field(None, description="The X-SGLang-Omni-Speech-Id of a recent reply.")
     vq_codes: CodeGrid | None = None
@@ -40,6 +44,20 @@ class InfillRequest(AudioRequest, Generation):
     suffix_seconds: float | None = Field(None, ge=0, le=86_400, description=_FROM_START)
     prefix_audio: Audio | None = None
     suffix_audio: Audio | None = None
+
+    @classmethod
+    def form_texts(cls) -> list[str]:
+        names = (*cls.model_fields, *cls.spellings)
+        return [name for name in names if name not in (*cls.files, "vq_codes")]
+
+    @classmethod
+    def parse_form(cls, files: dict[str, bytes], texts: dict[str, str]) -> Self:
+        """A form spells numbers and switches as text, and a blank field is unset."""
+        fields: dict[str, Any] = {name: text or None for name, text in texts.items()}
+        for name in texts.keys() - {"transcript", "id", "model"}:
+            with suppress(orjson.JSONDecodeError):
+                fields[name] = orjson.loads(texts[name].lower())
+        return cls.parse(fields | files)
 
     @classmethod
     def respell(cls, payload: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from fastapi import FastAPI, Request
 from starlette.responses import Response
 
 from sglang_drama3.api.http.body import read_object
+from sglang_drama3.api.http.forms import is_form, read_form
 from sglang_drama3.api.http.replies import Handled
 from sglang_drama3.api.requests import conventions, text
 from sglang_drama3.api.requests.casting import max_clip_frames
@@ -54,7 +55,12 @@ async def _place_decode(service: Service, request: DecodeRequest) -> Order:
 
 
 async def _read_infill(service: Service, request: Request) -> InfillRequest:
-    return InfillRequest.parse(await read_object(request, service.wait_turn))
+    if not is_form(request):
+        return InfillRequest.parse(await read_object(request, service.wait_turn))
+    form = await read_form(request, InfillRequest.files, InfillRequest.form_texts())
+    request.scope["reply_headers"] = form.assumed_header()
+    files = {name: file.data for name, file in form.files.items()}
+    return InfillRequest.parse_form(files, form.texts)
 
 
 async def _place_infill(service: Service, request: InfillRequest) -> Order:
@@ -82,7 +88,7 @@ async def _kept(service: Service, request: InfillRequest) -> tuple[Codes, Codes]
         before = await _encode(service, request.prefix_audio, "prefix_audio")
         return before, await _encode(service, request.suffix_audio, "suffix_audio")
     if request.id is not None:
-        outcome = service.outcomes.spoken(request.id, "id", "send its vq_codes or audio instead")
+        outcome = service.outcomes.completed(request.id, "id", "send its vq_codes or its audio")
         codes, frame_seconds = outcome.codes, outcome.frame_seconds
     elif request.vq_codes is not None:
         codes = service.performer.check_codes(request.vq_codes, "vq_codes")

@@ -24,7 +24,7 @@ _IDLE_SECONDS = 3600.0
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
-    @app.post("/v1/tts", **schema.SPEECH)
+    @app.post("/v1/tts", **schema.FISH)
     async def tts(request: Request) -> Response:
         """Speaks `text`. MessagePack gets Fish's defaults, and JSON those of the model card."""
         if is_msgpack(request):

@@ -9,6 +9,7 @@ from pydantic.json_schema import models_json_schema
 
 from sglang_drama3.api.http.failures import ErrorDetail, ErrorReply
 from sglang_drama3.api.requests.edits import DecodeRequest, InfillRequest
+from sglang_drama3.api.requests.fish import FishRequest
 from sglang_drama3.api.requests.models import (
     BatchRequest,
     EncodeRequest,
@@ -117,10 +118,16 @@ def _json(model: type[BaseModel]) -> dict[str, Any]:
     return {"application/json": {"schema": {"$ref": _REFERENCE.format(model=model.__name__)}}}
 
 
-def _form(required: list[str], optional: list[str]) -> dict[str, Any]:
+def _packed(model: type[BaseModel]) -> dict[str, Any]:
+    return {"application/msgpack": _json(model)["application/json"]}
+
+
+def _form(
+    required: list[str], optional: list[str], files: tuple[str, ...] = ("audio_sample",)
+) -> dict[str, Any]:
     properties: dict[str, Any] = {name: {"type": "string"} for name in required + optional}
-    properties["audio_sample"] = {"type": "string", "format": "binary"}
-    form = {"type": "object", "properties": properties, "required": ["audio_sample", *required]}
+    properties |= {name: {"type": "string", "format": "binary"} for name in files}
+    form = {"type": "object", "properties": properties, "required": required}
     return {"multipart/form-data": {"schema": form | {"additionalProperties": False}}}
 
 
@@ -137,13 +144,20 @@ _AUDIO: dict[str, Any] = {entry.media_type: {} for entry in FORMATS.values()}
 _AUDIO["text/event-stream"] = {}
 SPEECH = _route(_AUDIO, _json(SpeechRequest))
 DECODE = _route(_AUDIO, _json(DecodeRequest))
-INFILL = _route(_AUDIO, _json(InfillRequest))
+FISH = _route(_AUDIO, _json(FishRequest) | _packed(FishRequest))
+INFILL = _route(
+    _AUDIO,
+    _json(InfillRequest)
+    | _packed(InfillRequest)
+    | _form(["transcript"], InfillRequest.form_texts(), InfillRequest.files),
+)
 OUTCOME = _route(_json(SpeechOutcome))
 BATCH = _route(_json(BatchReply), _json(BatchRequest))
-ENCODE = _route(_json(EncodeReply), _json(EncodeRequest) | _form([], []))
+ENCODE = _route(_json(EncodeReply), _json(EncodeRequest) | _form(["audio_sample"], []))
 UPLOAD = _route(
     _json(UploadedVoice),
-    _form(["name", "consent"], ["ref_text", "speaker_description", "encoding"]) | _json(NewVoice),
+    _form(["audio_sample", "name", "consent"], ["ref_text", "speaker_description", "encoding"])
+    | _json(NewVoice),
 )
 VOICES = _route(_json(VoiceList))
 PLAIN = _route({"application/json": {"schema": {"type": "object"}}})
@@ -155,7 +169,7 @@ _REPLIES = SpeechOutcome, BatchReply, EncodeReply, VoiceList, ErrorReply
 def describe(app: FastAPI) -> dict[str, Any]:
     document = get_openapi(title=app.title, version=app.version, routes=app.routes)
     _, definitions = models_json_schema(
-        [(model, "validation") for model in (*_REQUESTS, NewVoice, *_REPLIES)],
+        [(model, "validation") for model in (*_REQUESTS, FishRequest, NewVoice, *_REPLIES)],
         ref_template=_REFERENCE,
     )
     document.setdefault("components", {}).setdefault("schemas", {}).update(definitions["$defs"])

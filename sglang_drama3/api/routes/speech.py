@@ -107,7 +107,7 @@ async def fulfil(
             headers = replies.audio_headers(
                 order.output, order.performance.outcome.seed, order.ignored
             )
-            reply = Reply(scope, send, headers)
+            reply = Reply(scope, send, headers | scope.get("reply_headers", {}))
             deliver = _send_file if order.delivery == "whole" else _send_stream
             await deliver(service, scope["speech_id"], order, reply, since)
         await reply.end()
