@@ -1,171 +1,117 @@
-"""The command line of `speak`."""
+"""`speak` from start to finish: read, render what is missing, join, and report."""
 
 import argparse
 import asyncio
 import os
 import signal
 import sys
-import textwrap
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-import aiohttp
-import soundfile
-from tqdm import tqdm
+from sglang_drama3.speak import readers
+from sglang_drama3.speak.assemble import lay_out, remove_outdated, write_tracks
+from sglang_drama3.speak.casting import Cast, ClipFile, read_cast, read_cast_file, read_narrator
+from sglang_drama3.speak.client import connect
+from sglang_drama3.speak.console import counted, duration, say
+from sglang_drama3.speak.kept import Kept
+from sglang_drama3.speak.layout import Layout
+from sglang_drama3.speak.lines import lines_of
+from sglang_drama3.speak.manifest import write_manifest
+from sglang_drama3.speak.options import parse
+from sglang_drama3.speak.render import Production
+from sglang_drama3.speak.report import FAILED, report_lines, report_plan, report_script
+from sglang_drama3.speak.work import Screenplay, SpeakError
 
-from sglang_drama3.codec.config import CodecConfig
-from sglang_drama3.prompt.text import SPEAKER_TAG
-from sglang_drama3.script.length import expected_frames
-from sglang_drama3.speak.casting import UNCAST, Cast, ClipFile, read_cast, read_narrator, reference
-from sglang_drama3.speak.client import Client, connect
-from sglang_drama3.speak.output import audio_file, check_output
-from sglang_drama3.speak.screenplay import Screenplay, SpeakError, read_screenplay, role_key
-from sglang_drama3.voices.textfile import TextFileError, decode_text, read_text
-
-_BAR = "{percentage:3.0f}%|{bar}| {n:.0f} s of about {total:.0f} s of audio [{elapsed}<{remaining}]"
+_NOTHING_KEPT = Path(os.devnull)
 
 
 def main(argv: list[str]) -> int:
-    parser = _parser()
-    arguments = parser.parse_args(argv)
-    if arguments.output is None and not arguments.dry_run:
-        parser.error("say where the audio goes: -o out.wav")
+    arguments = parse(argv)
     try:
+        cast = _cast(arguments)
         prose = arguments.voice is not None
-        cast = read_narrator(arguments.voice) if prose else read_cast(arguments.cast)
-        screenplay = _read_script(arguments.script, cast, prose)
-        if arguments.dry_run:
-            _print_turns(screenplay)
-            return 0
-        clips = [source.path for source in cast.values() if isinstance(source, ClipFile)]
-        check_output(arguments.output, clips)
-        asyncio.run(_render(arguments, screenplay, cast))
+        screenplay = readers.read(
+            arguments.script, arguments.format, arguments.encoding, cast, prose
+        )
+        report_script(screenplay, cast, in_full=arguments.dry_run)
+        return (_rehearse if arguments.dry_run else _produce)(arguments, screenplay, cast)
+    except BrokenPipeError:  # as in `--dry-run | head`; Python would flush again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED
     except (SpeakError, OSError) as error:
-        _say(f"error: {error}")
-        return 1
+        say(f"error: {error}")
+        return FAILED
     except (KeyboardInterrupt, asyncio.CancelledError):
-        _say("interrupted; nothing was written")
+        say("interrupted; the same command goes on from the finished takes")
         return 130
+
+
+def _cast(arguments: argparse.Namespace) -> Cast:
+    if arguments.voice is not None:
+        return read_narrator(arguments.voice, arguments.encoding)
+    listed = read_cast_file(arguments.cast_file) if arguments.cast_file else {}
+    return listed | read_cast(arguments.cast, arguments.encoding)
+
+
+def _rehearse(arguments: argparse.Namespace, screenplay: Screenplay, cast: Cast) -> int:
+    """Writes nothing, and asks a server for its voices only if --url names one."""
+    lines, titles = lines_of(screenplay)
+    folder = arguments.takes
+    if arguments.output:
+        layout = Layout(arguments.output, arguments.per)
+        layout.files(lines, titles)
+        folder = folder or layout.takes
+    production = Production(arguments, screenplay, lines, cast, Kept(folder or _NOTHING_KEPT))
+
+    async def meet() -> None:
+        async with connect(arguments.url, arguments.api_key) as client:
+            await production.meet(client)
+
+    if arguments.url:
+        asyncio.run(meet())
+    production.decide()
+    production.look_up()
+    report_plan(lines, titles, production.actors)
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="sglang-drama3 speak",
-        description="Render a text file, with lines such as 'ANNA: [sighs] Fine.', through a"
-        " running server.",
+def _produce(arguments: argparse.Namespace, screenplay: Screenplay, cast: Cast) -> int:
+    lines, titles = lines_of(screenplay)
+    layout = Layout(arguments.output, arguments.per)
+    files = layout.files(lines, titles)
+    inputs = [source.path for source in cast.values() if isinstance(source, ClipFile)]
+    inputs += [Path(arguments.script)] * (arguments.script != "-")
+    layout.check(files, inputs, arguments.subtitles)
+    kept = Kept(arguments.takes or layout.takes)
+    with kept.locked():
+        production = Production(arguments, screenplay, lines, cast, kept)
+        asyncio.run(production.run())
+        if not (tracks := lay_out(arguments, files)):
+            return report_lines(lines)
+        with _interruptible():
+            write_tracks(arguments, tracks, screenplay, titles)
+            remove_outdated(layout, files, tracks, inputs)
+            write_manifest(layout.manifest, production.facts, screenplay, lines, titles, tracks)
+    where = f"{counted(len(tracks), 'file')} in {layout.stem}"
+    seconds = sum(track.samples / track.rate for track in tracks)
+    rendered = production.rendered - sum(bool(line.error) for line in lines)
+    say(
+        f"wrote {tracks[0].path if arguments.per == 'work' else where}: {duration(seconds)}, seed"
+        f" {production.state.seed}; {counted(rendered, 'line')} rendered,"
+        f" {len(lines) - production.rendered} kept"
     )
-    add = parser.add_argument
-    add("script", help="the text file, or - for standard input")
-    add("-o", "--output", type=Path, help="a .wav, .flac or .mp3 file")
-    voices = parser.add_mutually_exclusive_group()
-    voices.add_argument(
-        "--cast",
-        action="append",
-        default=[],
-        metavar="NAME=VOICE",
-        help="a clip (anna.wav, with its transcript in anna.txt) or a stored voice; repeat it"
-        " for each name. Text before any name is NARRATOR's",
-    )
-    voices.add_argument(
-        "--voice", help="read the whole text, which has no names, with this clip or stored voice"
-    )
-    add("--url", default="http://127.0.0.1:8000", help="the server (default: %(default)s)")
-    add("--api-key", default=os.environ.get("SGLANG_DRAMA3_API_KEY"), help="the server's key")
-    add("--seed", type=int, help="repeat an earlier run")
-    add("--speed", type=float, help="above 1 is faster; the pitch stays")
-    add("--temperature", type=float, help="lower is steadier (default: the server's)")
-    add("--dry-run", action="store_true", help="print who says what, and stop")
-    return parser
+    return report_lines(lines)
 
 
-def _read_script(name: str, cast: Cast, prose: bool) -> Screenplay:
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """Lets SIGTERM clear up as Ctrl-C does."""
+    before = None
+    with suppress(ValueError):  # only the main thread can
+        before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        text = decode_text(sys.stdin.buffer.read()) if name == "-" else read_text(Path(name))
-        screenplay = read_screenplay(text, cast, prose)
-    except (TextFileError, SpeakError) as error:
-        raise SpeakError(f"{name}: {error}") from error
-    for role in sorted(cast.keys() - screenplay.roles.keys()):
-        _say(f"note: {role.upper()} is cast but has no lines")
-    if lines := screenplay.doubtful_lines:
-        numbers = textwrap.shorten(", ".join(map(str, lines)), 60, placeholder=" ...")
-        _say(
-            f"note: line {numbers}: read aloud in full. If a name opens the line, cast that name"
-            " and put a colon right after it"
-        )
-    return screenplay
-
-
-def _print_turns(screenplay: Screenplay) -> None:
-    text = "\n".join(f"{turn.role.upper()}: {turn.words}" for turn in screenplay.turns)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
-
-
-async def _render(arguments: argparse.Namespace, screenplay: Screenplay, cast: Cast) -> None:
-    task = asyncio.current_task()
-    assert task
-    with suppress(RuntimeError):  # only the main thread of a Unix process can
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-    async with connect(arguments.url, arguments.api_key) as client:
-        references = await _references(client, screenplay.roles, cast)
-        options = {name: getattr(arguments, name) for name in ("seed", "speed", "temperature")}
-        body = {name: value for name, value in options.items() if value is not None}
-        body |= {"input": screenplay.text, "references": list(references.values())}
-        frames = sum(expected_frames(turn.words) for turn in screenplay.turns)
-        expected = frames / CodecConfig().frame_rate
-        async with client.speech(body, list(references)) as reply:
-            with audio_file(arguments.output, int(reply.headers["X-Sample-Rate"])) as file:
-                seconds = await _download(reply, file, expected / (arguments.speed or 1))
-                outcome = await client.outcome(reply)
-                if outcome.get("finish_reason") is None:
-                    raise SpeakError(f"the server did not finish: {outcome.get('error')}")
-                if not seconds:
-                    raise SpeakError("the model said nothing; try another --seed")
-    _report_losses(outcome)
-    _say(f"wrote {arguments.output}: {seconds:.1f} s, seed {outcome['seed']}")
-
-
-async def _references(client: Client, roles: dict[str, int], cast: Cast) -> dict[str, Any]:
-    """A role that is not cast takes the stored voice of its name, if there is one."""
-    names = await client.voices() if roles.keys() - cast.keys() else []
-    stored = {role_key(name): name for name in names}
-    references = {}
-    for speaker, (role, line) in enumerate(roles.items()):
-        source = cast.get(role) or stored.get(role)
-        if source is None:
-            _say(f"note: {role.upper()} (line {line}) is not cast, so the model picks a voice")
-        elif isinstance(source, ClipFile) or role_key(source) != UNCAST:
-            references[role] = reference(source, speaker)
-    return references
-
-
-async def _download(
-    reply: aiohttp.ClientResponse, file: soundfile.SoundFile, expected: float
-) -> float:
-    """Returns the seconds of audio."""
-    samples, rest = 0, b""
-    with tqdm(total=expected, bar_format=_BAR) as bar:
-        async for data in reply.content.iter_any():
-            data = rest + data
-            count = len(data) // 2
-            file.buffer_write(data[: 2 * count], "int16")
-            samples, rest = samples + count, data[2 * count :]
-            bar.total = max(bar.total, 1.01 * samples / file.samplerate)
-            bar.update(count / file.samplerate)
-        bar.total = bar.n
-    return samples / file.samplerate
-
-
-def _report_losses(outcome: dict[str, Any]) -> None:
-    given_up = {event["chunk"] for event in outcome["guard"] if event["action"] == "ended"}
-    for index, chunk in enumerate(outcome["chunks"]):
-        if index in given_up or chunk["finish_reason"] == "length":
-            words = " ".join(SPEAKER_TAG.sub(" ", chunk["text"]).split())
-            words = words if len(words) <= 80 else f"{words[:76]} ..."
-            _say(f"warning: part {index + 1} was cut off, so words may be missing: {words}")
-
-
-def _say(message: str) -> None:
-    print(message, file=sys.stderr)
+        yield
+    finally:
+        if before is not None:
+            signal.signal(signal.SIGTERM, before)

@@ -1,16 +1,25 @@
-"""The audio file, which appears only once it is complete."""
+"""Audio files, which appear only once they are complete."""
 
+import hashlib
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import soundfile
 
-from sglang_drama3.speak.screenplay import SpeakError
+from sglang_drama3.speak.master import Master
+from sglang_drama3.speak.work import SpeakError
 
-FORMATS = {".wav": "WAV", ".flac": "FLAC", ".mp3": "MP3"}
+FORMATS = {
+    ".wav": "WAV",
+    ".flac": "FLAC",
+    ".mp3": "MP3",
+    ".ogg": "OGG",
+    ".m4b": "MP4",
+    ".m4a": "MP4",
+}
+_MOST_WAV_SAMPLES = 2**31 - 1024  # its sizes have 32 bits: 13.5 hours
 
 
 def check_output(path: Path, inputs: list[Path]) -> None:
@@ -26,18 +35,53 @@ def check_output(path: Path, inputs: list[Path]) -> None:
         raise SpeakError(f"-o {path}: this is one of the inputs")
 
 
+def write_audio(master: Master, chapters: list[tuple[str, int, int]], tags: dict[str, str]) -> None:
+    track = master.track
+    kind = FORMATS[track.path.suffix.lower()]
+    if kind == "MP4":
+        from sglang_drama3.speak import m4b  # the one format that needs PyAV
+
+        with replacing(track.path) as partial:
+            m4b.write(partial, master, chapters, tags)
+        return
+    with audio_file(track.path, track.rate, track.samples) as file:
+        if kind != "WAV":  # many programs expect its samples right after a plain header
+            for name, value in tags.items():
+                setattr(file, name, value)
+        for block in master.blocks():
+            file.write(block)
+            master.advance(len(block))
+
+
 @contextmanager
-def audio_file(path: Path, sample_rate: int) -> Iterator[soundfile.SoundFile]:
-    """Writes beside `path`, and takes its place if the block ends without an exception."""
-    kind, target = FORMATS[path.suffix.lower()], path.resolve()
-    partial = target.with_name(f".speak-{secrets.token_hex(4)}.partial")
+def audio_file(path: Path, sample_rate: int, samples: int = 0) -> Iterator[soundfile.SoundFile]:
+    """A WAV file that is to hold too many `samples` becomes RF64."""
+    kind = FORMATS[path.suffix.lower()]
+    kind = "RF64" if kind == "WAV" and samples > _MOST_WAV_SAMPLES else kind
     try:
-        with soundfile.SoundFile(partial, "w", sample_rate, channels=1, format=kind) as file:
+        with (
+            replacing(path) as partial,
+            soundfile.SoundFile(partial, "w", sample_rate, channels=1, format=kind) as file,
+        ):
             yield file
+    except soundfile.SoundFileError as error:
+        raise SpeakError(f"cannot write {path}: {error}") from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file beside `path`, which takes its place if the block ends without an exception.
+
+    Its name is the same each time, so the next run clears what a killed one left.
+    """
+    target = path.resolve()
+    mark = hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]
+    partial = target.with_name(f".speak-{mark}.partial")
+    try:
+        partial.unlink(missing_ok=True)
+        yield partial
         with partial.open("rb") as written:
             os.fsync(written.fileno())
         partial.replace(target)
-    except soundfile.SoundFileError as error:
-        raise SpeakError(f"cannot write {path}: {error}") from error
     finally:
         partial.unlink(missing_ok=True)

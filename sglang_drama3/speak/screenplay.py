@@ -1,160 +1,190 @@
-"""Reads lines such as `ANNA: [sighs] Fine.` into turns."""
+"""Reads prose, and lines such as `ANNA: [sighs] Fine.`, into turns."""
 
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass
-from difflib import get_close_matches
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
 
 from sglang_drama3.errors import RequestError
-from sglang_drama3.prompt.text import SPEAKER_TAG, SPEAKERS, speaker_tag
+from sglang_drama3.prompt.text import SPEAKER_TAG
 from sglang_drama3.script.cast import check_line
-
-NARRATOR = "narrator"
-
-_COLON = r"(?!(?<=\d):\d|://)[:：]"  # not that of a time or a URL
-_DIRECTION = re.compile(r"[(\[]([^()\[\]]+)[)\]]")
-_LABEL = re.compile(
-    r"(?:(?:[-–—•*>]|\d{1,4}[.)]) )?"  # a list item
-    r"(?P<bold>[*_]{0,3})(?P<name>[^:：()\[\]<>\"“”,;!?，。*]{1,40}?)[*_]{0,3} ?"
-    rf"(?P<directions>(?:[*_]{{0,3}}{_DIRECTION.pattern}[*_]{{0,3}} ?){{0,3}})"
-    rf"{_COLON}(?:(?P=bold) ?| ?)(?P<words>.*)"
+from sglang_drama3.speak import names
+from sglang_drama3.speak.work import (
+    NARRATOR,
+    Screenplay,
+    SpeakError,
+    Turn,
+    has_speech,
+    heard,
+    one_line,
+    role_key,
 )
-_EARLY_COLON = re.compile(rf".{{1,40}}?{_COLON}")
-# A screenplay's marks for the camera, which tell an actor nothing.
-_EXTENSION = re.compile(r"cont['’]?d\.?|v\.?o\.?|o\.?[sc]\.?", re.IGNORECASE)
-_NUMBERED = re.compile(r"(.+) \d{1,2}")
 
+__all__ = ["NARRATOR", "Screenplay", "SpeakError", "Turn", "read_screenplay", "role_key"]
 
-class SpeakError(Exception):
-    """Stops the command. The message says what to change."""
-
-
-@dataclass(frozen=True, slots=True)
-class Turn:
-    role: str  # a `role_key`
-    words: str
-    line: int
+# Nobody wraps text this wide, so in a block with such a line each line is a paragraph.
+_UNWRAPPED_BYTES = 200
+_STAGE_DIRECTION = re.compile(r"[*_]{0,3}\([^()]*\)[*_]{0,3}\.?")
+_FRONT_MATTER = {"title", "author", "written by", "credit", "draft date"}
 
 
 @dataclass(frozen=True, slots=True)
-class Screenplay:
-    turns: list[Turn]
-    # Lines that are read out in full, though they may have been meant to open with a name.
-    doubtful_lines: list[int]
-
-    @property
-    def roles(self) -> dict[str, int]:
-        """Each role's first line, in order of appearance, which is that of the speaker numbers."""
-        first: dict[str, int] = {}
-        for turn in self.turns:
-            first.setdefault(turn.role, turn.line)
-        return first
-
-    @property
-    def text(self) -> str:
-        """The request's `input`."""
-        tags = {role: speaker_tag(speaker) for speaker, role in enumerate(self.roles)}
-        if len(tags) == 1:
-            return "\n".join(turn.words for turn in self.turns)
-        return "".join(tags[turn.role] + turn.words for turn in self.turns)
-
-
-def role_key(name: str) -> str:
-    """Names match whatever their letter case, spacing and Unicode form."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("’", "'").split())
+class TextLine:
+    number: int
+    text: str
+    opens: bool = True  # a paragraph
+    heading: bool = False
+    chapter: str | None = None  # the title of the chapter that starts here
+    indented: bool = False
 
 
 def read_screenplay(text: str, cast: Collection[str], prose: bool = False) -> Screenplay:
-    """A line with no name goes on with the turn above it; before any name, it is the narrator's.
+    """A line with no name goes on with the role above it; before any name, it is the narrator's.
 
     In `prose` nothing is taken for a name.
     """
-    lines = [" ".join(line.split()) for line in text.split("\n")]
-    labels = [None if prose else _LABEL.fullmatch(line) for line in lines]
+    return checked(read_lines(list(_text_lines(text)), cast, prose, Screenplay()), cast)
+
+
+def read_lines(
+    lines: list[TextLine], cast: Collection[str], prose: bool, screenplay: Screenplay
+) -> Screenplay:
+    """Adds the lines of any kind of document to `screenplay`."""
+    labels = [None if prose or line.heading else names.LABEL.fullmatch(line.text) for line in lines]
     uses = Counter(role_key(label["name"]) for label in labels if label)
-    first_line = next((number for number, line in enumerate(lines, 1) if line), 1)
-    turns: list[tuple[str, list[str], int]] = [(NARRATOR, [], first_line)]
-    doubtful = []
-    for number, (line, label) in enumerate(zip(lines, labels, strict=True), 1):
-        if label and _is_name(label["name"], cast, uses):
-            turns.append((role_key(label["name"]), [], number))
-            line = _words(label)
-        elif _may_open_with_name(line, cast):
-            doubtful.append(number)
-        if line:
-            _check_line(line, number, tags_allowed=len(turns) == 1)
-            turns[-1][1].append(line)
-    spoken = [Turn(role, " ".join(words), number) for role, words, number in turns if words]
-    screenplay = Screenplay(spoken, [] if prose else doubtful)
-    _check_roles(screenplay, cast)
+    labels = [x if x and names.is_name(x["name"], cast, uses) else None for x in labels]
+    is_play, reader = any(labels), _Reader(screenplay)
+    unspoken = None
+    for line, label in zip(lines, labels, strict=True):
+        if not (unspoken and line.indented and not line.opens and not label):
+            unspoken = reader.unspoken(line, label, cast) if is_play else None
+        if unspoken:
+            screenplay.skip(line.number, unspoken, line.text)
+        elif label:
+            reader.add_named(line, label)
+        else:
+            if not (prose or line.heading) and names.may_open_with_name(line.text, cast):
+                screenplay.doubtful_lines.append(line.number)
+            reader.add(line)
+    reader.close()
     return screenplay
 
 
-def _is_name(name: str, cast: Collection[str], uses: Counter[str]) -> bool:
-    """Tells `OLD MAN: Go.` from prose such as `He said: go.`"""
-    key = role_key(name)
-    if key in cast:
-        return True
-    if _series(key) in {"speaker", *map(_series, cast)} - {None}:
-        return True
-    words = key.split()
-    if not words or not key[0].isalpha() or len(words) > 3:
-        return False
-    return len(words) == 1 or name.isupper() or uses[key] > 1
-
-
-def _series(role: str) -> str | None:
-    """`guard` for `guard 2`."""
-    numbered = _NUMBERED.fullmatch(role)
-    return numbered[1] if numbered else None
-
-
-def _words(label: re.Match[str]) -> str:
-    directions = _DIRECTION.findall(label["directions"])
-    cues = [f"[{cue}]" for cue in directions if not _EXTENSION.fullmatch(cue)]
-    return " ".join([*cues, label["words"]]).strip()
-
-
-def _may_open_with_name(line: str, cast: Collection[str]) -> bool:
-    return (
-        _EARLY_COLON.match(line) is not None
-        or role_key(line) in cast
-        or any(re.match(rf"\W*{re.escape(role.upper())}\b", line) for role in cast)
-    )
-
-
-def _check_line(line: str, number: int, tags_allowed: bool) -> None:
-    try:
-        check_line(line, f"line {number}")
-    except RequestError as error:
-        raise SpeakError(str(error)) from error
-    if not tags_allowed and SPEAKER_TAG.search(line):
-        raise SpeakError(f"line {number}: use names or speaker tags, not both")
-
-
-def _check_roles(screenplay: Screenplay, cast: Collection[str]) -> None:
-    turns, roles = screenplay.turns, screenplay.roles
-    if not turns:
+def checked(screenplay: Screenplay, cast: Collection[str]) -> Screenplay:
+    for turn in screenplay.turns:
+        _check_line(turn.words, turn.line)
+        if SPEAKER_TAG.search(turn.words):
+            raise SpeakError(f"line {turn.line}: give the speaker's name in place of the tag")
+    roles = screenplay.roles
+    if not roles:
         raise SpeakError("has nothing to say")
-    if len(roles) > 1 and SPEAKER_TAG.search(turns[0].words):
-        raise SpeakError(f"line {turns[1].line}: use names or speaker tags, not both")
-    for speaker, (role, line) in enumerate(roles.items()):
-        if speaker >= SPEAKERS:
-            raise SpeakError(
-                f"line {line}: {role.upper()} is one more than {SPEAKERS} speakers. For a text"
-                " with no names, use --voice"
-            )
-        # `GUARD 2` is no misspelling of `GUARD 1`.
-        others = [name for name in cast if not _series(role) or _series(name) != _series(role)]
-        if role not in cast and (close := get_close_matches(role, others, n=1, cutoff=0.8)):
-            raise SpeakError(
-                f"line {line}: {role.upper()} is not cast, but {close[0].upper()} is. Fix the"
-                f" spelling, or add --cast '{role.upper()}=default' if this is someone else"
-            )
+    names.check_spelling(roles, cast)
     if cast and set(roles) == {NARRATOR} and NARRATOR not in cast:
         raise SpeakError(
             f"no line opens with a name and a colon, as in '{min(cast).upper()}: Hello.' For a"
             " text with no names, use --voice"
         )
+    return screenplay
+
+
+class _Reader:
+    def __init__(self, screenplay: Screenplay) -> None:
+        self._screenplay = screenplay
+        self._turn = Turn(NARRATOR, "", 0)
+        self._words: list[str] = []
+        self._has_words = self._named = self._tagged = False
+
+    def unspoken(
+        self, line: TextLine, label: re.Match[str] | None, cast: Collection[str]
+    ) -> str | None:
+        """Why a line of a play is not for an actor, if it is not."""
+        name = role_key(label["name"]) if label else ""
+        if name in cast:
+            return None
+        if names.SCENE.fullmatch(line.text) or names.SLUG.fullmatch(line.text):
+            self.close()
+            self._screenplay.open_chapter(line.text)
+            return "a scene heading"
+        if names.TRANSITION.fullmatch(line.text):
+            return "a transition"
+        if label and name in _FRONT_MATTER and not self._named:
+            if name in ("title", "author"):
+                setattr(self._screenplay, name, label["words"])
+            return "the title page"
+        if label:
+            return names.production_cue(name)
+        awaited = self._turn.line and not self._has_words  # as a direction under a name is
+        if self._named and not awaited and _STAGE_DIRECTION.fullmatch(line.text):
+            return "a stage direction"
+        return None
+
+    def add_named(self, line: TextLine, label: re.Match[str]) -> None:
+        self.close()
+        self._named = True
+        self._turn = Turn(role_key(label["name"]), "", line.number)
+        self._words = names.cues(label["directions"])
+        self._append(label["words"], line.number)
+
+    def add(self, line: TextLine) -> None:
+        # A cue that stands alone goes with the paragraph after it.
+        if line.heading or line.chapter is not None or (line.opens and self._has_words):
+            self.close()
+        if line.chapter is not None:
+            self._screenplay.open_chapter(line.chapter)
+        if line.heading:
+            self._turn = Turn(NARRATOR, "", line.number, heading=True)
+        self._append(line.text, line.number)
+        if line.heading:
+            self.close()
+
+    def close(self) -> None:
+        words = " ".join(self._words)
+        if self._named and self._turn.role != NARRATOR:
+            words = one_line(names.with_cues(words))
+        if has_speech(words):
+            self._screenplay.turns.append(replace(self._turn, words=words))
+        elif words:
+            self._screenplay.skip(self._turn.line, "no words", words)
+        self._turn, self._words, self._has_words = Turn(self._turn.role, "", 0), [], False
+
+    def _append(self, text: str, number: int) -> None:
+        if text:
+            _check_line(text, number)
+        opening, *tagged = SPEAKER_TAG.split(text)
+        self._tagged |= bool(tagged)
+        if self._tagged and self._named:
+            raise SpeakError(f"line {number}: use names or speaker tags, not both")
+        for speaker, words in zip([None, *tagged[::2]], [opening, *tagged[1::2]], strict=True):
+            if speaker is not None:
+                self.close()
+                self._turn = Turn(NARRATOR if speaker == "0" else f"speaker {speaker}", "", number)
+            if words := words.strip():
+                self._turn = self._turn if self._turn.line else replace(self._turn, line=number)
+                self._words.append(words)
+                self._has_words |= bool(heard(names.with_cues(words) if self._named else words))
+
+
+def _text_lines(text: str) -> Iterator[TextLine]:
+    numbered = enumerate(text.split("\n"), 1)
+    for blank, group in groupby(numbered, lambda entry: not entry[1].strip()):
+        block = [] if blank else [(number, raw, one_line(raw)) for number, raw in group]
+        unwrapped = any(len(line.encode()) > _UNWRAPPED_BYTES for _, _, line in block)
+        for index, (number, raw, line) in enumerate(block):
+            rule = len(line) > 2 and not has_speech(line)
+            after_rule = (
+                index and len(block[index - 1][2]) > 2 and not has_speech(block[index - 1][2])
+            )
+            opens = bool(not index or rule or after_rule or (unwrapped and not line[0].islower()))
+            runs_on = index + 1 < len(block) and block[index + 1][2][0].islower()
+            if opens and not runs_on and names.CHAPTER.fullmatch(line):
+                yield TextLine(number, line, heading=True, chapter=line)
+            else:
+                yield TextLine(number, line, opens, indented=raw[0].isspace())
+
+
+def _check_line(line: str, number: int) -> None:
+    try:
+        check_line(line, f"line {number}")
+    except RequestError as error:
+        raise SpeakError(str(error)) from error

@@ -1,148 +1,245 @@
-import signal
+"""Casting, the dry run, and runs that go wrong."""
+
+import asyncio
+import os
+import socket
 import subprocess
 import sys
+from pathlib import Path
 
+import httpx
 import numpy as np
 import pytest
 import soundfile
-from tokenizers import Tokenizer
 
 from sglang_drama3.speak import main
-from tests.api.scripted import serve_scripted, tone, wait_until
+from sglang_drama3.speak.casting import read_cast, reference
+from sglang_drama3.speak.client import connect
+from sglang_drama3.speak.output import audio_file
+from tests.api.scripted import serve_scripted
 from tests.script.scripted import write_clip
-from tests.servers import free_port
+from tests.speak.studio import FRAME, FRAMES, KEY, manifest, samples
 
+SCENE = "Anna: Fine.\nBen: Good.\nCy: Hm."
 FINISHED = b"an earlier, finished file"
 
 
-@pytest.fixture(scope="module")
-def front(checkpoint, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("front")
-    write_clip(folder / "ben.wav", "I am Ben.", 2)
-    settings = {"voices": {"dir": str(folder)}, "api_key": "secret"}
-    with serve_scripted(checkpoint, folder / "store", **settings) as server:
-        yield server
+def assert_untouched():
+    assert Path("out.wav").read_bytes() == FINISHED
+    assert not list(Path().glob(".*"))
 
 
-@pytest.fixture
-def speak(front, tmp_path, monkeypatch):
-    front.backend.reset()
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("SGLANG_DRAMA3_API_KEY", "secret")
-    write_clip(tmp_path / "anna.wav", "I am Anna.", 1)
-    (tmp_path / "scene.txt").write_text("Anna: Fine.\nBen: Good.\nCy: Hm.")
-    (tmp_path / "out.wav").write_bytes(FINISHED)
-    return lambda *options: main(["scene.txt", "-o", "out.wav", "--url", front.url, *options])
+def test_each_kind_of_voice(studio):
+    script = f"{SCENE}\nDee: Late again.\nCy: Am I?\nDee: Yes."
+    cast = ["--cast", "ANNA=anna.wav", "--cast", "DEE=describe: a hoarse old woman"]
+    assert studio.speak(*cast, "--seed", "7", script=script) == 0
+    assert studio.said == ["Am I?", "Fine.", "Good.", "Hm.", "Late again.", "Yes."]
+    assert "I am Anna." in studio.take_of("Fine.").prompt
+    assert "I am Ben." in studio.take_of("Good.").prompt
+    assert sum("a hoarse old woman" in asked.prompt for asked in studio.asked) == 1
+    voices = [studio.take_of(words).voice for words in studio.said]
+    assert (voices[0], voices[4], len(set(voices))) == (voices[3], voices[5], 4)
+    assert {asked.take.lane for asked in studio.asked if asked.take.max_frames > 1} == {"bulk"}
+    for part in ("CY (line 3) is not cast", "100%", "left", "seed 7; 6 lines rendered"):
+        assert part in studio.messages
 
 
-def prompt_text(front, checkpoint):
-    (take,) = front.backend.takes
-    tokenizer = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
-    return tokenizer.decode(take.prompt.rows[:, 0], skip_special_tokens=False)
+def test_many_characters_keep_their_voices_across_runs(studio):
+    script = "".join(f"GUARD {n}: Halt {n}.\n" for n in range(20))
+    assert studio.speak(script=script) == 0
+    voices = [studio.take_of(f"Halt {n}.").voice for n in range(20)]
+    assert len(set(voices)) == 20
+    assert studio.speak(script=f"GUARD 19: Who?\n{script}".replace("Halt 3", "Stop")) == 0
+    assert len(studio.asked) == 2
+    assert [studio.take_of(words).voice for words in ("Stop", "Who?")] == [voices[3], voices[19]]
 
 
-def assert_untouched(folder):
-    assert (folder / "out.wav").read_bytes() == FINISHED
-    assert not list(folder.glob(".*"))
+def test_recasting_renders_only_that_role(studio):
+    studio.speak(script=SCENE)
+    before = studio.take_of("Hm.").voice
+    assert studio.speak("--recast", "cy") == 0
+    assert studio.said == ["Hm."]
+    assert studio.take_of("Hm.").voice != before
+    first = next(Path("out.takes/voices").glob("cy-*-1.wav"))
+    assert studio.speak("--cast", f"CY={first}") == 0
 
 
-@pytest.mark.parametrize("name", ["out.wav", "out.FLAC"])
-def test_renders_a_cast(speak, front, checkpoint, capsys, name):
-    assert speak("--cast", "ANNA=anna.wav", "--seed", "7", "-o", name) == 0
-    samples, rate = soundfile.read(name, dtype="int16")
-    assert rate == 44100
-    assert np.array_equal(samples, tone(24))
-    prompt = prompt_text(front, checkpoint)
-    for part in ("0|> I am Anna.", "1|> I am Ben.", "0|> Fine.", "1|> Good.", "2|> Hm."):
-        assert f"<|speaker:{part}" in prompt
-    messages = capsys.readouterr().err
-    for part in ("CY (line 3) is not cast", "100%", "1.1 s, seed 7"):
-        assert part in messages
+def test_a_changed_clip_or_stored_voice_renders_its_lines_again(studio):
+    def upload(seed):
+        files = {"audio_sample": write_clip(Path("up.wav"), "Words.", seed).read_bytes()}
+        data = {"name": "moving", "consent": "given", "ref_text": "Words."}
+        key = {"Authorization": f"Bearer {KEY}"}
+        url = f"{studio.url}/v1/audio/voices"
+        httpx.post(url, data=data, files=files, headers=key).raise_for_status()
+
+    cast = ["--cast", "ANNA=anna.wav", "--cast", "CY=moving"]
+    upload(1)
+    studio.speak(*cast, script=SCENE)
+    upload(2)
+    assert (studio.speak(*cast), studio.said) == (0, ["Hm."])
+    write_clip(Path("anna.wav"), "I am Anna.", 9)
+    assert (studio.speak(*cast), studio.said) == (0, ["Fine."])
 
 
-def test_a_tagged_transcript_plays_any_role(speak, front, checkpoint, tmp_path):
-    write_clip(tmp_path / "cy.wav", "<|speaker:0|>I am Cy.", 3)
-    assert speak("--cast", "CY=cy.wav") == 0
-    assert "Text: <|speaker:2|> I am Cy." in prompt_text(front, checkpoint)
+@pytest.mark.slow
+def test_the_servers_default_voice_reads_but_plays_nobody_else(studio, checkpoint, tmp_path):
+    settings = {"voices": {"dir": str(tmp_path)}, "default_voice": "anna"}
+    with serve_scripted(checkpoint, tmp_path / "store", **settings) as server:
+        assert studio.use(server).speak(script="Night fell.\nCY: Hm.") == 0
+    audition, *lines = studio.asked
+    assert "<|speaker:1|>Hm." in audition.prompt.replace("> ", ">")
+    assert {a.text: "I am Anna." in a.prompt for a in lines} == {"Night fell.": True, "Hm.": False}
 
 
-def test_one_voice_reads_the_whole_text(speak, front, checkpoint):
-    assert speak("--voice", "anna.wav") == 0
-    prompt = prompt_text(front, checkpoint)
-    assert "Text: <|speaker:0|> I am Anna." in prompt
-    assert "<|speaker:0|> Anna: Fine. Ben: Good. Cy: Hm.<|im_end|>" in prompt
+def test_a_cast_file_finds_clips_beside_it(studio):
+    Path("cast").mkdir()
+    write_clip(Path("cast/cy.wav"), "<|speaker:3|>I am Cy.", 3)
+    listing = "# Episode 1\r\nCy = cy.wav\r\n\r\nANNA=cy.wav\r\n"
+    Path("cast/list.txt").write_text(listing, "utf-8-sig")
+    assert studio.speak("--cast-file", "cast/list.txt", "--cast", "ANNA=ben", script=SCENE) == 0
+    assert "<|speaker:0|> I am Cy." in studio.take_of("Hm.").prompt
+    assert "I am Ben." in studio.take_of("Fine.").prompt
 
 
-def test_a_dry_run_shows_who_says_what(tmp_path, capsys):
-    (script := tmp_path / "scene.txt").write_text("Anna (softly): Fine.\nthe cat: Miaow.")
-    assert main([str(script), "--dry-run", "--cast", "ANNA=anna", "--cast", "BEN=ben"]) == 0
+def test_one_voice_reads_the_whole_text(studio):
+    assert studio.speak("--voice", "anna.wav", "--language", "French", script=SCENE) == 0
+    assert studio.said == ["Anna: Fine. Ben: Good. Cy: Hm. [language: fr]"]
+
+
+def test_a_dry_run_needs_no_server(tmp_path, capsys):
+    (script := tmp_path / "scene.txt").write_text("Anna (softly): Fine.\nthe cat: Miaow.\nFX: Rain")
+    assert main([str(script), "--dry-run", "--cast", "ANNA=describe: shy", "--cast", "BEN=b"]) == 0
     turns, notes = capsys.readouterr()
     assert turns == "ANNA: [softly] Fine. the cat: Miaow.\n"
+    assert "voice: ANNA, 1 line: a voice described as: shy" in notes
+    assert "skipped: line 3, a sound effect: FX: Rain" in notes
     assert "BEN is cast but has no lines" in notes
     assert "line 2: read aloud in full" in notes
+    assert list(tmp_path.iterdir()) == [script]
 
 
-def test_mp3_at_another_speed(speak):
-    assert speak("-o", "out.mp3", "--speed", "2") == 0
-    assert soundfile.info("out.mp3").duration == pytest.approx(24 * 2048 / 44100 / 2, abs=0.1)
+def test_a_dry_run_with_a_server_names_voices_and_counts_kept_takes(studio):
+    assert studio.speak("--dry-run", script=SCENE) == 0
+    assert "BEN, 1 line: the stored voice ben" in studio.messages
+    assert "CY, 1 line: an invented voice" in studio.messages
+    assert not studio.asked
+    assert not Path("out.takes").exists()
+    studio.speak()
+    studio.speak("--dry-run", script=SCENE.replace("Hm", "Oh"))
+    assert "2 already kept" in studio.messages
 
 
-def test_a_part_that_was_cut_off_is_named(speak, front, capsys):
-    front.backend.script.frames = 2000
-    assert speak() == 0
-    assert "warning: part 1 was cut off" in capsys.readouterr().err
+def test_a_failed_line_is_listed_and_the_rest_finishes(studio):
+    studio.failures["Second"] = 99
+    assert studio.speak(script="BEN: First.\nBEN: Second.\nBEN: Third.") == 1
+    assert "line 2, BEN failed (Second.): the server answered 500: " in studio.messages
+    assert [line["status"] for line in manifest()["lines"]] == ["ok", "failed", "ok"]
+    assert len(samples()) == 2 * FRAMES * FRAME + round(0.6 * 44100)
+    studio.failures.clear()
+    assert (studio.speak(), studio.said) == (0, ["Second."])
+
+
+def test_an_incomplete_result_leaves_the_finished_file(studio):
+    Path("out.wav").write_bytes(FINISHED)
+    studio.frames["Second"] = 0
+    assert studio.speak(script="BEN: First.\nBEN: Second.") == 1
+    assert "wrote out.incomplete.wav" in studio.messages
+    assert_untouched()
+    studio.frames.clear()
+    assert studio.speak() == 0
+    assert not list(Path().glob("*incomplete*"))
+
+
+def test_a_passing_failure_is_tried_again(studio):
+    studio.failures["Hello"] = 2
+    assert (studio.speak(script="BEN: Hello."), len(studio.said)) == (0, 3)
+
+
+def test_a_role_with_no_voice_fails_alone(studio):
+    studio.failures["Hm."] = 99
+    assert studio.speak(script="BEN: Good.\nCY: Hm.") == 1
+    assert "CY got no voice" in studio.messages
+    assert studio.said == ["Good."]
+
+
+def test_a_cut_line_is_listed_until_it_is_retaken(studio):
+    studio.frames["Second"] = 2000
+    for script in ("BEN: First.\nBEN: Second.", None):
+        assert studio.speak(script=script) == 3
+        assert "line 2, BEN was cut off, so words may be missing: Second." in studio.messages
+    assert not studio.asked
+    cut = manifest()["lines"][1]
+    assert (cut["status"], cut["parts"][0]["guard"][0]["kind"]) == ("cut", "babble")
+    studio.frames.clear()
+    assert (studio.speak("--retake-cut"), studio.said) == (0, ["Second."])
 
 
 @pytest.mark.parametrize(
-    ("options", "script", "message"),
+    ("options", "message"),
     [
-        ([], {"fail_at": 8}, "broke off"),
-        ([], {"fail_at": 0}, "the vocoder died"),
-        ([], {"frames": 0}, "said nothing"),
-        (["--api-key", "wrong"], {}, "--api-key"),
-        (["--cast", "CY=nobody"], {}, "(the voice of CY)"),
-        (["--cast", "CY=cy.wav"], {}, "there is no file cy.wav"),
-        (["--cast", "CY=out.wav"], {}, "put its words in out.txt"),
-        (["--cast", "CY=anna.txt"], {}, "this is a transcript"),
-        (["--voice", ""], {}, "give a clip"),
-        (["--cast", "CY"], {}, "NAME=clip.wav"),
-        (["--cast", "CY=ben", "--cast", "cy=ben"], {}, "already cast"),
-        (["--cast", "ANNA=anna.wav", "-o", "anna.wav"], {}, "one of the inputs"),
-        (["-o", "scene.txt"], {}, "must end in"),
-        (["-o", "nowhere/out.wav"], {}, "not a folder"),
-        (["--speed", "0"], {}, "speed"),
+        (["--api-key", "wrong"], "--api-key"),
+        (["--cast", "CY=nobody"], "(the voice of CY)"),
+        (["--cast", "CY=cy.wav"], "there is no file cy.wav"),
+        (["--cast", "CY=out.wav"], "put its words in out.txt"),
+        (["--cast", "CY=anna.txt"], "this is a transcript"),
+        (["--cast", "CY=describe: "], "say what the voice is like"),
+        (["--voice", ""], "give a clip"),
+        (["--cast", "CY"], "NAME=clip.wav"),
+        (["--cast-file", "scene.txt"], "scene.txt: line 1: write NAME="),
+        (["--cast", "CY=ben", "--cast", "cy=ben"], "already cast"),
+        (["--cast", "ANNA=anna.wav", "-o", "anna.wav"], "one of the inputs"),
+        (["-o", "scene.txt"], "must end in"),
+        (["-o", "nowhere/out.wav"], "not a folder"),
+        (["--speed", "0"], "speed"),
+        (["--recast", "BEN"], "the stored voice ben"),
+        (["--retake", "9"], "no speech starts there; one does on 3"),
+        (["--retake", "."], "fits 3 lines"),
+        (["--use-take", "1"], "is at take 1 of 1"),
     ],
 )
-def test_a_failed_run_keeps_the_finished_file(
-    speak, front, tmp_path, capsys, options, script, message
-):
-    vars(front.backend.script).update(script)
-    assert speak(*options) == 1
-    assert message in capsys.readouterr().err
-    assert_untouched(tmp_path)
+def test_a_mistake_keeps_the_finished_file(studio, options, message):
+    Path("out.wav").write_bytes(FINISHED)
+    assert studio.speak(*options, script=SCENE) == 1
+    assert message in studio.messages
+    assert_untouched()
 
 
-def test_no_server(speak, tmp_path, capsys):
-    assert speak("--url", f"127.0.0.1:{free_port()}") == 1
-    assert "no server answers" in capsys.readouterr().err
-    assert_untouched(tmp_path)
+def test_no_server(studio):
+    Path("out.wav").write_bytes(FINISHED)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        assert studio.speak("--url", f"127.0.0.1:{deaf.getsockname()[1]}", script=SCENE) == 1
+    assert "no server answers" in studio.messages
+    assert_untouched()
 
 
-def test_a_wrong_address(speak, front, capsys):
-    assert speak("--url", f"{front.url}/elsewhere") == 1
-    assert "set --url" in capsys.readouterr().err
+def test_a_wrong_address(studio):
+    assert studio.speak("--url", f"{studio.url}/elsewhere", script=SCENE) == 1
+    assert "set --url" in studio.messages
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_run_keeps_the_finished_file(speak, front, tmp_path, number):
-    front.backend.script.hold_at = 8
-    command = ["-m", "sglang_drama3", "speak", "scene.txt", "-o", "out.wav", "--url", front.url]
-    with subprocess.Popen(
-        [sys.executable, *command],
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # CI may ignore it
-    ) as process:
-        wait_until(lambda: list(tmp_path.glob(".*")) or process.poll() is not None)
-        process.send_signal(number)
-    assert process.returncode == 130
-    assert_untouched(tmp_path)
-    wait_until(lambda: front.backend.running == 0)
+@pytest.mark.slow
+def test_standard_input_to_wav_needs_no_pyav_and_no_parser(studio):
+    program = (
+        "import sys; from sglang_drama3.speak import main; code = main(sys.argv[1:]);"
+        " assert not {'av', 'pyebur128', 'pysubs2', 'fast_ebook', 'torch'} & set(sys.modules);"
+        " sys.exit(code)"
+    )
+    command = [sys.executable, "-c", program, "-", "-o", "out.wav", "--url", studio.url]
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    subprocess.run(command, input=b"BEN: Hello.", env=environment, check=True)
+    assert len(samples()) == FRAMES * FRAME
+
+
+def test_a_program_can_stream_one_request_to_a_file(studio):
+    async def stream():
+        clip = reference(read_cast(["ANNA=anna.wav"])["anna"], 0)
+        async with connect(studio.url, KEY) as client:
+            assert "ben" in await client.voices()
+            async with client.speech({"input": "Hi.", "references": [clip]}, ["anna"]) as reply:
+                with audio_file(Path("hi.flac"), 44100) as file:
+                    file.write(np.frombuffer(await reply.read(), np.int16))
+            return await client.outcome(reply)
+
+    assert asyncio.run(stream())["finish_reason"] == "stop"
+    assert soundfile.info("hi.flac").frames == FRAMES * FRAME

@@ -1,0 +1,74 @@
+"""Markdown. Headings are read and start chapters; code, tables and pictures are left out."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from itertools import pairwise
+
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+
+from sglang_drama3.speak.screenplay import TextLine, read_lines
+from sglang_drama3.speak.work import Screenplay, is_model_tag, one_line
+
+_SKIPPED = {"fence": "code", "table_open": "a table", "hr": "a rule"}
+_FRONT_MATTER = re.compile(
+    r"\s*---\n(?:[\w-]+:.*\n)(?:(?:[\w-]+:|[ \t#-]).*\n|\n)*?(?:---|\.\.\.)\n"
+)
+_COMMENT = re.compile(r"<!--(?:(?!<!--).)*?-->", re.DOTALL)
+_FOOTNOTE = re.compile(r"\[\^[^\[\]\s]+\]")
+
+
+def read(text: str, cast: Collection[str], prose: bool) -> Screenplay:
+    screenplay = Screenplay()
+    if front := _FRONT_MATTER.match(text):
+        for key, value in re.findall(r"(?m)^(title|author): *(.*)", front[0]):
+            setattr(screenplay, key, value.strip("\"' "))
+        screenplay.skip(1, "front matter", front[0])
+        text = "\n" * front[0].count("\n") + text[front.end() :]
+    number, done = 1, 0
+    for comment in _COMMENT.finditer(text):
+        number, done = number + text.count("\n", done, comment.start()), comment.start()
+        screenplay.skip(number, "a comment", comment[0])
+    text = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text)
+    # Manuscripts indent their paragraphs, and a line may open with one of the model's tags.
+    parser = MarkdownIt().enable(["table", "strikethrough"]).disable(["code", "html_block"])
+    lines = list(_lines(parser.parse(text), text.split("\n"), screenplay))
+    return read_lines(lines, cast, prose, screenplay)
+
+
+def _lines(tokens: list[Token], source: list[str], screenplay: Screenplay) -> Iterator[TextLine]:
+    # A heading that occurs once above the others is the title, and the chapters lie below it.
+    levels = Counter(token.tag for token in tokens if token.type == "heading_open")
+    deepest = min((tag for tag, count in levels.items() if count > 1), default="h2")
+    for opening, token in pairwise([*tokens, Token("end", "", 0)]):
+        number = opening.map[0] + 1 if opening.map else 0
+        if reason := _SKIPPED.get(opening.type):
+            screenplay.skip(number, reason, opening.content or source[number - 1])
+        elif opening.type == "heading_open":
+            words = one_line(_words(token, number, screenplay))
+            if opening.tag == "h1" and levels["h1"] == 1:
+                screenplay.title = screenplay.title or words
+            chapter = words if opening.tag <= deepest else None
+            yield TextLine(number, words, heading=True, chapter=chapter)
+        elif opening.type == "paragraph_open" and re.match(r"\[\^\S+\]:", token.content):
+            screenplay.skip(number, "a footnote", token.content)
+        elif opening.type == "paragraph_open":
+            for index, words in enumerate(_words(token, number, screenplay).split("\n")):
+                yield TextLine(number + index, one_line(words), opens=not index)
+
+
+def _words(inline: Token, number: int, screenplay: Screenplay) -> str:
+    words = []
+    for token in inline.children or ():
+        if token.type in ("text", "code_inline"):
+            words.append(_FOOTNOTE.sub("", token.content))
+        elif token.type in ("softbreak", "hardbreak"):
+            words.append("\n")
+        elif token.type == "image":
+            screenplay.skip(number, "a picture", token.content)
+        elif token.type == "html_inline" and is_model_tag(token.content):
+            words.append(token.content)
+        elif token.type == "html_inline" and re.match(r"(?i)</?(br|p|div|li|td)\b", token.content):
+            words.append(" ")
+    return "".join(words)
