@@ -105,8 +105,8 @@ class Lanes:
         return self.spare_bulk(running) + (ahead if streams is None else ahead[: max(0, streams)])
 
     def _starved(self, running: list["Take"], free: int, now: float) -> list["Take"]:
-        """The bulk takes that go ahead of new live ones."""
-        if free < 1 or not self._bulk or not self._new:
+        """The bulk takes that go ahead of all live ones but those that are due."""
+        if free < 1 or not self._bulk:
             return []
         owed = max(1, self._bulk_slots) - sum(not take.live for take in running)
         first = self._bulk[: max(0, min(owed, free))]

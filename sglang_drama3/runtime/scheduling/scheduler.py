@@ -32,6 +32,7 @@ from sglang_drama3.runtime.scheduling.setup import scheduler_arguments
 from sglang_drama3.runtime.scheduling.take import Take, checked
 from sglang_drama3.runtime.transport import wire
 from sglang_drama3.runtime.transport.watchdog import Calls
+from sglang_drama3.takes import TakeRequest
 
 if TYPE_CHECKING:
     from sglang_drama3.engine.core import Engine
@@ -142,11 +143,7 @@ class EngineScheduler(OmniScheduler):
         try:
             request = wire.unpack_take(payload.request.params)
             request = checked(request, self._engine.config, self._capacity)
-            if (
-                len(self._takes) >= self._max_takes
-                and request.lead_in is None
-                and not request.ahead_s
-            ):
+            if not self._has_room(request):
                 self._counts.events["refusals"] += 1
                 raise OverloadedError
         except (RequestError, OverloadedError, KeyError) as error:
@@ -157,6 +154,13 @@ class EngineScheduler(OmniScheduler):
         take = Take(payload.request_id, request, keys, pacer, self._clock())
         self._takes[take.id] = take
         self._lanes.add(take)
+
+    def _has_room(self, request: TakeRequest) -> bool:
+        """Speech that has begun is never refused, and live speech never for the sake of bulk."""
+        if len(self._takes) < self._max_takes or request.lead_in is not None or request.ahead_s:
+            return True
+        live = sum(take.live for take in self._takes.values())
+        return request.lane == "live" and live < self._max_takes
 
     def _launch(self, batch: ScheduleBatch) -> _Launched:
         plan, active = self._planner.plan(batch)

@@ -7,6 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from sglang_drama3.api.metrics import Metrics
+from sglang_drama3.errors import OverloadedError
 from sglang_drama3.runtime.scheduling.admission import AdmissionPolicy
 from sglang_drama3.runtime.scheduling.lanes import LanePolicy
 from tests.runtime.scheduling.exact import ExactEngine, expected
@@ -146,6 +147,22 @@ def test_bulk_gets_its_share_of_a_server_that_live_takes_crowd(slots, share):
     assert sum(book.end is not None for book in books) == share and calls[-1].end is None
     traffic.finish()
     assert traffic.stats["yields_total,lane=bulk"] == 0
+
+
+def test_bulk_is_not_starved_by_streams_that_have_audio_in_hand():
+    traffic = Traffic(1, lanes=LanePolicy(bulk_wait_s=0.05))
+    stories = [traffic.live(10, ahead_s=20) for _ in range(12)]
+    book = traffic.bulk(10)
+    traffic.turn(60)
+    assert book.end and not stories[-1].end
+    traffic.finish()
+
+
+def test_a_queue_full_of_bulk_refuses_bulk_but_not_live_takes():
+    harness = Harness(ExactEngine(max_running=1), max_queued=1)
+    lanes = ["bulk"] * 3 + ["live"] * 3
+    replies = harness.run(*(take(text=n, lane=lane) for n, lane in enumerate(lanes)))
+    assert [isinstance(reply.error, OverloadedError) for reply in replies] == [0, 0, 1] * 2
 
 
 def test_bulk_does_not_yield_its_share():
