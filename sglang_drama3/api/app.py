@@ -15,7 +15,7 @@ from sglang_drama3.api.http.failures import Failure, json_response
 from sglang_drama3.api.http.gate import Gate
 from sglang_drama3.api.key import keep_out_of_logs
 from sglang_drama3.api.requests import conventions
-from sglang_drama3.api.routes import batch, edits, fish, schema, speech, voices, websocket
+from sglang_drama3.api.routes import batch, edits, fish, page, schema, speech, voices, websocket
 from sglang_drama3.api.service import Service
 from sglang_drama3.api.settings import ApiSettings
 from sglang_drama3.takes import Backend
@@ -47,7 +47,7 @@ def create_app(
     app.add_middleware(Gate, settings=settings, metrics=service.metrics)
     app.add_exception_handler(HTTPException, _pass_to_gate)
     app.add_exception_handler(RequestValidationError, _pass_to_gate)
-    for module in (speech, batch, edits, websocket, fish, voices):
+    for module in (speech, batch, edits, websocket, fish, voices, page):
         module.add_routes(app, service)
     _add_server_routes(app, service)
     return app

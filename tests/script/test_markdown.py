@@ -1,8 +1,12 @@
+import re
+
 import pytest
 
 from sglang_drama3.script.markdown import plain_text
 from sglang_drama3.script.sentences import SentenceSplitter
+from tests.api.scripted import serve_scripted
 from tests.script.texts import sentences_of
+from tests.servers import ROOT
 
 SPOKEN = {
     "## Tea ##\nBoil it": ["Tea", "Boil it"],
@@ -70,3 +74,12 @@ def test_open_emphasis_holds_nothing_back():
 
 def test_the_default_is_plain():
     assert sentences_of("**Tea** [a](b)", 1) == ["**Tea** [a](b)"]
+
+
+def test_the_documented_example(checkpoint, tmp_path):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "text.md").read_text(), re.DOTALL)
+    with serve_scripted(checkpoint, tmp_path) as server:
+        names = {}
+        exec(code.replace("http://127.0.0.1:8000", server.url), names)
+        names["server"].close()
+    assert names["reply"].status_code == 200
