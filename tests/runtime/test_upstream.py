@@ -155,3 +155,10 @@ def test_the_vocoder_is_a_stage_scheduler():
 def test_the_largest_packet_crosses_between_processes_inline():
     codes = torch.zeros(10, MAX_PACKET_FRAMES, dtype=torch.int32)
     assert stage_io.serialize_inline_stream_chunk(codes, {"due": 1.0, "lead_in": True})
+
+
+def test_every_file_that_the_architecture_page_names_exists():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    paths = set(re.findall(r"`((?:\w+/)+(?:\w+\.\w+)?)`", page)) - {"sglang_drama3/"}
+    assert len(paths) > 20
+    assert {path for path in paths if not (ROOT / "sglang_drama3" / path).exists()} == set()
