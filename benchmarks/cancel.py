@@ -6,7 +6,6 @@ The sessions run side by side. They cancel again and again: first while nothing 
 after a sentence's first audio, and then with 5,000 characters waiting behind that sentence.
 """
 
-import argparse
 import asyncio
 import random
 import time
@@ -16,6 +15,8 @@ from typing import Any
 
 import aiohttp
 import numpy as np
+
+from benchmarks.opening import argument_parser
 
 _SENTENCE = (
     "Your parcel left our depot early this morning, and the driver should reach your street some"
@@ -108,11 +109,7 @@ async def measure(url: str, sessions: int, turns: int, api_key: str | None = Non
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        "python -m benchmarks.cancel",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = argument_parser("cancel", __doc__)
     parser.add_argument("url")
     parser.add_argument("--sessions", type=int, nargs="+", default=[1, 64])
     parser.add_argument("--turns", type=int, default=20, help="of each kind, in each session")

@@ -1,4 +1,4 @@
-"""Fish's SDK, and the plugins of Pipecat and LiveKit, with only their address changed."""
+"""Fish's and OpenAI's SDKs, and Pipecat's and LiveKit's plugins, with only the address changed."""
 
 import json
 import os
@@ -13,7 +13,8 @@ from tests.api.scripted import FRAME, RATE
 from tests.servers import ROOT
 
 PYTHON = ROOT / "build" / "clients" / "bin" / "python"
-PADDING_S = 0.12  # that mp3 adds to a file
+PADDING_S = 0.06  # that mp3 adds to a file
+OPUS_PACKET_S = 0.02
 
 pytestmark = [
     pytest.mark.slow,
@@ -29,7 +30,7 @@ def run(*command, cwd=None):
     return done.stdout
 
 
-@pytest.mark.parametrize("client", ["fish_sdk", "livekit", "pipecat"])
+@pytest.mark.parametrize("client", ["fish_sdk", "livekit", "openai", "pipecat"])
 def test_a_client_plays_all_that_was_spoken_at_the_right_speed(server, client):
     program = Path(__file__).parent / "programs" / f"with_{client}.py"
     results = json.loads(run(PYTHON, program, server.url).splitlines()[-1])
@@ -42,7 +43,9 @@ def test_a_client_plays_all_that_was_spoken_at_the_right_speed(server, client):
         if name.endswith("barge-in"):
             assert served["cancelled"] == 1 and heard < spoken, name
         else:
-            assert spoken - 0.01 <= heard <= spoken + 2 * PADDING_S, name
+            # LiveKit's decoder drops the packet by which it recognises a stream.
+            dropped = OPUS_PACKET_S if (client, name) == ("livekit", "fish websocket opus") else 0
+            assert spoken - 0.005 <= heard + dropped <= spoken + PADDING_S, name
             assert served.keys() <= {"frames", "stop", "length"}, name
 
 

@@ -163,6 +163,7 @@ class _OmniSession(Session):
             await self._send("audio.cancelled", **self._describe(progress), reason="client_cancel")
 
     async def _commit(self) -> None:
+        self.listener.end_turn()
         await self._send(
             "input.committed",
             segment_index=self._segments,

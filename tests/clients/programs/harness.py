@@ -5,15 +5,18 @@ import io
 import json
 import sys
 import traceback
+import wave
 from collections import Counter
 
 import av
 import httpx
+import numpy as np
 
 URL = sys.argv[1]
 KEY = "unused"
 TOKENS = ["Hello", " there", ".", " How", " are", " you", " today", "?"]  # two sentences
 LINE = "".join(TOKENS)
+BRIEF = {"max_new_tokens": 6}  # for cases that are not about the defaults
 ENDLESS = "This is one of very many sentences. " * 200
 
 
@@ -33,6 +36,14 @@ async def until(condition):
     async with asyncio.timeout(120):
         while not await condition():
             await asyncio.sleep(0.05)
+
+
+def clip():
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((1, 2, 16000, 0, "NONE", ""))
+        writer.writeframes((9000 * np.sin(np.arange(8000) / 9)).astype("<i2").tobytes())
+    return file.getvalue()
 
 
 def file_seconds(data):

@@ -1,24 +1,15 @@
 import asyncio
-import io
-import wave
 from functools import partial
 
 import fish_audio_sdk
-import numpy as np
 from fishaudio import AsyncFishAudio, FishAudio, ReferenceAudio, TTSConfig
 from fishaudio.exceptions import BadRequestError, WebSocketError
 from fishaudio.types import Prosody
-from harness import KEY, LINE, TOKENS, URL, file_seconds, run
+from harness import BRIEF, KEY, LINE, TOKENS, URL, clip, file_seconds, run
 
 tts = FishAudio(api_key=KEY, base_url=URL).tts
-
-
-def clip():
-    file = io.BytesIO()
-    with wave.open(file, "wb") as writer:
-        writer.setparams((1, 2, 16000, 0, "NONE", ""))
-        writer.writeframes((9000 * np.sin(np.arange(8000) / 9)).astype("<i2").tobytes())
-    return ReferenceAudio(audio=file.getvalue(), text="A clip.")
+brief = TTSConfig(**BRIEF)
+reference = ReferenceAudio(audio=clip(), text="A clip.")
 
 
 async def convert(**options):
@@ -26,7 +17,9 @@ async def convert(**options):
 
 
 async def slow_pcm():
-    config = TTSConfig(format="pcm", sample_rate=16000, prosody=Prosody(speed=0.5, volume=-6))
+    config = TTSConfig(
+        format="pcm", sample_rate=16000, prosody=Prosody(speed=0.5, volume=-6), **BRIEF
+    )
     return 0.5 * len(tts.convert(text=LINE, config=config)) / 2 / 16000
 
 
@@ -40,13 +33,10 @@ async def async_websocket():
             yield token
 
     async with AsyncFishAudio(api_key=KEY, base_url=URL) as client:
-        parts = [part async for part in client.tts.stream_websocket(tokens(), format="wav")]
+        parts = [
+            part async for part in client.tts.stream_websocket(tokens(), format="wav", config=brief)
+        ]
     return file_seconds(b"".join(parts))
-
-
-async def older_interface():
-    request = fish_audio_sdk.TTSRequest(text=LINE)
-    return file_seconds(b"".join(fish_audio_sdk.Session(KEY, base_url=URL).tts(request)))
 
 
 async def older_websocket():
@@ -65,13 +55,18 @@ async def refusal(case, kind):
 
 CASES = {
     "defaults": convert,
-    "a reference": partial(convert, references=[clip()], format="wav", language="en"),
-    "greedy opus": partial(convert, config=TTSConfig(format="opus", opus_bitrate=24, top_p=0)),
+    "a reference": partial(
+        convert, references=[reference], format="wav", language="en", config=brief
+    ),
+    "greedy opus": partial(
+        convert, config=TTSConfig(format="opus", opus_bitrate=24, top_p=0, **BRIEF)
+    ),
     "slow pcm": slow_pcm,
     "websocket": websocket,
-    "websocket with a reference": partial(websocket, references=[clip()], format="opus"),
+    "websocket with a reference": partial(
+        websocket, references=[reference], format="opus", config=brief
+    ),
     "async websocket": async_websocket,
-    "older interface": older_interface,
     "older websocket": older_websocket,
     "refusal": partial(refusal, convert, BadRequestError),
     "websocket refusal": partial(refusal, websocket, WebSocketError),

@@ -3,7 +3,7 @@ from contextlib import aclosing
 from functools import partial
 
 import aiohttp
-from harness import ENDLESS, KEY, LINE, TOKENS, URL, run, served, until
+from harness import BRIEF, ENDLESS, KEY, LINE, TOKENS, URL, run, served, until
 from livekit.agents import APIConnectOptions
 from livekit.plugins import fishaudio, openai
 
@@ -27,15 +27,19 @@ async def synthesize(tts):
     return await seconds(tts.synthesize(LINE, conn_options=ONCE))
 
 
+async def one_turn(tts):
+    return await seconds(turn(tts, TOKENS))
+
+
 async def two_turns(tts):
-    return await seconds(turn(tts, TOKENS)) + await seconds(turn(tts, TOKENS))
+    return await one_turn(tts) + await one_turn(tts)
 
 
 async def barge_in(tts):
     before = await served()
     async with turn(tts, [ENDLESS]) as stream:
         await anext(stream)
-    heard = await seconds(turn(tts, TOKENS))
+    heard = await one_turn(tts)
 
     async def aborted():
         return (await served() - before)["cancelled"]
@@ -61,8 +65,8 @@ CASES = {
     "openai tts-1 pcm": partial(with_openai, model="tts-1", response_format="pcm"),
     "fish": partial(with_fish, synthesize),
     "fish websocket": partial(with_fish, two_turns),
-    "fish websocket mp3": partial(with_fish, two_turns, output_format="mp3", volume=-3),
-    "fish websocket opus": partial(with_fish, two_turns, output_format="opus"),
+    "fish websocket mp3": partial(with_fish, one_turn, output_format="mp3", **BRIEF),
+    "fish websocket opus": partial(with_fish, one_turn, output_format="opus", **BRIEF),
     "fish barge-in": partial(with_fish, barge_in),
 }
 asyncio.run(run(CASES))

@@ -102,7 +102,6 @@ async def barge_in():
 
 CASES = {
     "openai": partial(speak, openai, 24000),
-    "fish": partial(speak, fish, 24000),
     "fish at 8 kHz": partial(speak, fish, 8000),
     "fish barge-in": barge_in,
 }

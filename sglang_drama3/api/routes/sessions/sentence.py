@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import closing
 
 from sglang_drama3.api.routes.sessions.history import History
+from sglang_drama3.api.routes.sessions.listener import Listener
 from sglang_drama3.api.service import Service
 from sglang_drama3.audio.effects import Samples
 from sglang_drama3.audio.encode import FileEncoder, Output, StreamEncoder
@@ -19,10 +20,17 @@ class Sentence:
     """Is spoken once, by `stream` or `send_file`. Either may be cancelled at any moment."""
 
     def __init__(
-        self, service: Service, speech_id: str, speech: Speech, output: Output, history: History
+        self,
+        service: Service,
+        speech_id: str,
+        speech: Speech,
+        output: Output,
+        history: History,
+        listener: Listener,
     ) -> None:
         self._service, self._speech, self._output = service, speech, output
         self._history, self._scene = history, history.draft()
+        self._listener = listener
         self._since = time.perf_counter()
         self._sent_samples = 0  # of the model's
         self.id, self.text = speech_id, speech.text
@@ -64,8 +72,11 @@ class Sentence:
         self, performance: Performance, write: Callable[[Samples], Awaitable[None]]
     ) -> None:
         live = self._speech.stream
+        performance.follow(self._listener.ahead_s)
         await self._service.play(self.id, performance, self._output, write, self._since, live)
 
     def _count(self, samples: int) -> None:
+        seconds = samples / (self._output.source_rate * self._output.speed)
         self._sent_samples += samples
-        self.seconds = self._sent_samples / (self._output.source_rate * self._output.speed)
+        self.seconds += seconds
+        self._listener.receive(seconds)

@@ -17,6 +17,7 @@ from sglang_drama3.api.requests.models import SessionConfig
 from sglang_drama3.api.routes.sessions.agenda import Agenda
 from sglang_drama3.api.routes.sessions.buffer import Cutting, TextBuffer
 from sglang_drama3.api.routes.sessions.history import History
+from sglang_drama3.api.routes.sessions.listener import Listener
 from sglang_drama3.api.routes.sessions.peer import Peer
 from sglang_drama3.api.routes.sessions.sentence import Sentence
 from sglang_drama3.api.service import Service, speech_of
@@ -48,6 +49,7 @@ class Session(ABC):
 
     def __init__(self, service: Service, websocket: WebSocket, idle_limit_s: float) -> None:
         self.service, self.peer, self.agenda = service, Peer(websocket), Agenda()
+        self.listener = Listener()
         self.setup: Setup | None = None  # of the step that runs
         self.sentences = 0  # that have been started
         self.finished = False  # a step sets this to close the session
@@ -126,6 +128,7 @@ class Session(ABC):
         """Drops all text and stops the take. Nothing else is sent until the block ends."""
         self._buffer = self._new_buffer()
         async with self.agenda.interrupted():
+            self.listener.end_turn()
             yield
 
     async def _run(self) -> None:
@@ -167,6 +170,7 @@ class Session(ABC):
         self, config: SessionConfig, output: Output, cutting: Cutting, held: ExitStack
     ) -> None:
         service, earlier = self.service, self.setup
+        self.listener.end_turn()
         try:
             with held:
                 self._held.remove(held)
@@ -193,9 +197,10 @@ class Session(ABC):
             text = setup.history.attribute(text)
         speech_id, speech = f"{self.peer.id}-{self.sentences}", replace(setup.speech, text=text)
         self.sentences += 1
-        await self.say(
-            Sentence(self.service, speech_id, speech, setup.output, setup.history), setup
+        sentence = Sentence(
+            self.service, speech_id, speech, setup.output, setup.history, self.listener
         )
+        await self.say(sentence, setup)
 
     def _queue(self, sentences: list[str]) -> None:
         for sentence in sentences:

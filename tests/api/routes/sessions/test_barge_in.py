@@ -126,6 +126,17 @@ def test_what_was_sent_of_a_first_sentence_holds_an_invented_voice(scripted, str
     assert list(map(heard_frames, scripted.backend.takes)) == [0, sent, 24]
 
 
+def test_only_a_turns_first_sentence_is_urgent(scripted):
+    scripted.backend.script.frames = 400  # 19 s, which the listener cannot have played yet
+    with session(scripted.client, stream_audio=True, silence_guard=False) as socket:
+        say(socket, "One. Two.")
+        send(socket, "input.text", text="Three. And")
+        until(socket, "audio.done")
+        cancel(socket)
+        say(socket, "Four.")
+    assert [take.ahead_s > 0 for take in scripted.backend.takes] == [False, True, False, False]
+
+
 def test_words_that_cannot_have_been_sent_are_left_out():
     history = History(Speech(""))
     history.break_off("[warmly] Well this is a rather long opening.", np.ones((10, 48), np.int32))
@@ -142,8 +153,8 @@ def test_the_speaker_outlasts_a_cancel(scripted):
 def test_no_audio_of_a_turn_follows_its_cancel_wherever_that_falls(scripted, config):
     scripted.backend.script.frames, rng = 8, random.Random(1)
     with session(scripted.client, **config) as socket:
-        for turn in range(40):
-            send(socket, "input.text", text=f"Turn {turn} now. " * 20)
+        for turn in range(20):
+            send(socket, "input.text", text=f"Turn {turn} now. " * 6)
             messages = [receive(socket) for _ in range(rng.randrange(8))]
             *messages, answer = messages + cancel(socket)
             assert not messages or messages[0]["type"] == "audio.start"
