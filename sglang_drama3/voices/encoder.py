@@ -24,7 +24,7 @@ Samples = NDArray[np.float32]
 # (file content, field to blame) -> mono samples at the codec's rate. Raises RequestError.
 Decode = Callable[[bytes, str], Samples]
 
-_INLINE_HASH_BYTES = 512 << 10  # hashed in about the time that a thread takes to wake and report
+_INLINE_HASH_BYTES = 32 << 10  # hashed in about the time that a thread takes to wake and report
 _BLOCK, _BLOCKS, _TAIL = 1 << 14, 64, 1 << 18
 
 

@@ -13,7 +13,8 @@ from sglang_drama3.voices.textfile import TextFileError, decode_json
 # A prompt of the greatest length has 82,000 codes.
 MAX_VALUES = 500_000
 MAX_CONTAINERS = 125_000  # lists and objects, which cost several times as much as a number
-_BLOCK_BYTES = 64 << 10
+_BLOCK_BYTES = 1 << 20
+_FEW = 16
 _KEY = re.compile(r'"([A-Za-z_]{1,40})"\s*+:')
 _KEY_SEARCH_CHARS = 1 << 20
 _CHARSET = re.compile(r';\s*+charset="?([^";\s]+)', re.IGNORECASE)
@@ -62,15 +63,18 @@ def _bound_json(raw: bytes) -> None:
         return
     separators = containers = 0
     for start in range(0, len(raw), _BLOCK_BYTES):
-        separators += _count(raw, b",:", start)
-        containers += _count(raw, b"[{", start)
+        separators += sum(_count(raw, mark, start) for mark in b",:")
+        containers += sum(_count(raw, mark, start) for mark in b"[{")
         _check_counts(separators + containers, containers)
 
 
-def _count(raw: bytes, marks: bytes, start: int) -> int:
-    """`find` passes over a block of base64 many times faster than `count`."""
+def _count(raw: bytes, mark: int, start: int) -> int:
+    """`find` passes over base64 many times faster than `count`."""
     end = start + _BLOCK_BYTES
-    return sum(raw.count(mark, start, end) for mark in marks if raw.find(mark, start, end) >= 0)
+    for found in range(_FEW):
+        if not (start := raw.find(mark, start, end) + 1):
+            return found
+    return _FEW + raw.count(mark, start, end)
 
 
 def _bound_msgpack(raw: bytes) -> None:

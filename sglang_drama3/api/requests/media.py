@@ -20,7 +20,7 @@ from sglang_drama3.errors import RequestError
 
 _MAX_PATH_CHARS = 4096
 _MIN_BASE64_CHARS = 128  # no audio file is shorter
-_INLINE_CHARS = 4 << 20  # decoded faster than a thread could be woken
+_INLINE_CHARS = 1 << 20  # decoded faster than a thread could be woken
 _BASE64 = re.compile(r"[A-Za-z0-9+/_=\s-]*")
 # A browser's recorder leaves a comma in the type: `video/webm;codecs=vp8,opus`.
 _DATA_URI_HEADER = re.compile(r"data:.{0,240}?base64[^,]{0,64},", re.IGNORECASE)
