@@ -42,7 +42,7 @@ class Outlet:
         senders: list[Take] = []
         others: list[tuple[Take, int]] = []
         for take in active:
-            unsent = len(take.frames) - take.sent
+            unsent = take.unsent
             if not unsent:
                 continue
             if take.ended or take.pacer.is_due(unsent, streams, now, step_s):
@@ -61,7 +61,7 @@ class Outlet:
         """A take that has lost its slot sends what it has, and gives back its vocoder stream."""
         if not take.holds_stream:
             return []
-        messages = [self._packet(take, now)] if len(take.frames) > take.sent else []
+        messages = [self._packet(take, now)] if take.unsent else []
         take.holds_stream = False
         nothing = np.zeros((take.request.prompt.rows.shape[1] - 1, 1), np.int32)
         return [*messages, _message(take, nothing, {"due": now, "release": True})]

@@ -46,7 +46,7 @@ class Pacer:
         self.dry_at = now + ahead_s
         self.sent(0, now)
 
-    def is_due(self, frames: int, streams: int, now: float, step_s: float) -> bool:
+    def is_due(self, frames: int, streams: int, now: float, step_s: float = 0.0) -> bool:
         """Whether to send `frames` now, given that the next chance comes after `step_s`."""
         policy = self._policy
         if frames >= policy.max_frames:

@@ -1,5 +1,6 @@
 """One take inside the engine stage: its SGLang request, the rows sampled and its listener."""
 
+import time
 from array import array
 from dataclasses import replace
 
@@ -64,8 +65,14 @@ class Take:
     )
 
     def __init__(
-        self, id: str, request: TakeRequest, keys: "array[int]", pacer: Pacer, now: float
+        self,
+        id: str,
+        request: TakeRequest,
+        keys: "array[int]",
+        pacer: Pacer,
+        now: float | None = None,
     ) -> None:
+        now = time.monotonic() if now is None else now
         self.id, self.request, self.pacer = id, request, pacer
         self.live = request.lane == "live"
         if request.stream and request.ahead_s > 0:
@@ -89,6 +96,10 @@ class Take:
     def continues(self) -> bool:
         """Whether this take carries on audio that is made already."""
         return self.request.lead_in is not None or self.request.ahead_s > 0 or bool(self.frames)
+
+    @property
+    def unsent(self) -> int:
+        return len(self.frames) - self.sent
 
     @property
     def needed_at(self) -> float:
