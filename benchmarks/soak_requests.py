@@ -1,96 +1,17 @@
 """The requests of the soak. Each kind asserts what its caller should see."""
 
 import asyncio
-import base64
-import contextlib
-import io
-import json
-import random
-import wave
-from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import aiohttp
+import msgpack
 import numpy as np
-from yarl import URL
 
-_SPEECH = "/v1/audio/speech"
-_VOICES = "/v1/audio/voices"
+from benchmarks.soak_caller import AUDITION, SPEECH, TRANSCRIPT, VOICES, Caller, b64
+
 _FRAME_BYTES = 4096
-_WORDS = ("the", "light", "was", "going", "and", "nobody", "had", "come", "back", "home")
-
-
-@dataclass(frozen=True, slots=True)
-class Caller:
-    session: aiohttp.ClientSession
-    url: str
-    rng: random.Random
-
-    def text(self, sentences: int = 1) -> str:
-        lines = (self.rng.choices(_WORDS, k=self.rng.randint(4, 9)) for _ in range(sentences))
-        return " ".join(f"{' '.join(words).capitalize()}." for words in lines)
-
-    def body(self, **fields: Any) -> dict[str, Any]:
-        seed, frames = self.rng.getrandbits(32), self.rng.randint(4, 16)
-        return {"input": self.text(), "seed": seed, "max_new_tokens": frames} | fields
-
-    def endless_body(self, **fields: Any) -> dict[str, Any]:
-        return self.body(input=self.text(200), max_new_tokens=None, **fields)
-
-    def clip(self, level: int = 8000) -> bytes:
-        """A WAV file of noise that no other request has."""
-        rate, buffer = self.rng.choice((16_000, 44_100, 48_000)), io.BytesIO()
-        noise = np.random.default_rng(self.rng.getrandbits(32)).uniform(-1, 1, rate // 2)
-        with wave.open(buffer, "wb") as file:
-            file.setparams((1, 2, rate, 0, "NONE", ""))
-            file.writeframes((level * noise).astype("<i2").tobytes())
-        return buffer.getvalue()
-
-    def reference(self) -> dict[str, Any]:
-        """One of a few voices, so that the prefix cache both hits and evicts."""
-        codes = np.random.default_rng(int(self.rng.paretovariate(0.5))).integers(64, size=(10, 40))
-        return {"text": "A few words.", "vq_codes": codes.tolist()}
-
-    async def call(self, method: str, path: str, status: int = 200, **options: Any) -> Any:
-        async with self.session.request(method, self.url + path, **options) as reply:
-            assert reply.status == status, f"{reply.status}: {(await reply.read())[:200]!r}"
-            return await reply.json()
-
-    async def speak(self, **fields: Any) -> tuple[bytes, dict[str, Any]]:
-        """The audio and the outcome of a request that must succeed."""
-        async with self.session.post(self.url + _SPEECH, json=self.body(**fields)) as reply:
-            audio = await reply.read()
-            assert reply.status == 200, f"{reply.status}: {audio[:200]!r}"
-        outcome = await self.call("GET", f"{_SPEECH}/{reply.headers['X-SGLang-Omni-Speech-Id']}")
-        assert outcome["status"] == "completed" and audio
-        return audio, outcome
-
-    async def refused(self, field: str, **options: Any) -> None:
-        error = (await self.call("POST", _SPEECH, 400, **options))["error"]
-        assert error["param"] == field, error
-
-    @contextlib.asynccontextmanager
-    async def by_hand(self, body: bytes, length: int) -> AsyncIterator[asyncio.StreamReader]:
-        """A connection that has sent a request, and is dropped at the end of the block."""
-        address = URL(self.url)
-        reader, writer = await asyncio.open_connection(address.host, address.port)
-        try:
-            head = f"POST {_SPEECH} HTTP/1.1\r\nHost: soak\r\nContent-Length: {length}\r\n\r\n"
-            writer.write(head.encode() + body)
-            await writer.drain()
-            yield reader
-        finally:
-            writer.transport.abort()
-
-    @contextlib.asynccontextmanager
-    async def websocket(self, text: str) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
-        async with self.session.ws_connect(f"{self.url}{_SPEECH}/stream") as socket:
-            config = self.body(input=None, stream_audio=True)
-            await socket.send_json({"type": "session.config"} | config)
-            await socket.send_json({"type": "input.text", "text": text})
-            await socket.send_json({"type": "input.done"})
-            yield socket
+_MSGPACK = {"Content-Type": "application/msgpack"}
 
 
 async def stream_with_codes(caller: Caller) -> None:
@@ -99,28 +20,74 @@ async def stream_with_codes(caller: Caller) -> None:
 
 
 async def file_with_audio(caller: Caller) -> None:
-    clip = base64.b64encode(caller.clip()).decode()
-    audio, outcome = await caller.speak(ref_audio=clip, ref_text=caller.text())
+    audio, outcome = await caller.speak(ref_audio=b64(caller.clip()), ref_text=caller.text())
     assert len(audio) == 44 + outcome["usage"]["completion_tokens"] * _FRAME_BYTES
 
 
+async def known_voice(caller: Caller) -> None:
+    voice, cast = caller.member(), caller.cast
+    sound = caller.rng.choice(({"vq_codes": cast.codes[voice]}, {"audio": b64(cast.clips[voice])}))
+    _, outcome = await caller.speak(
+        **AUDITION,
+        references=[{"text": TRANSCRIPT} | sound],
+        stream=caller.rng.random() < 0.5,
+        priority=caller.rng.choice(("live", "bulk")),
+    )
+    cast.check(voice, outcome)
+
+
 async def converted(caller: Caller) -> None:
+    name = caller.format()
     await caller.speak(
-        response_format=caller.rng.choice(("mp3", "opus", "flac", "aac")),
-        sample_rate=caller.rng.choice((8000, 24_000, 48_000)),
+        response_format=name,
+        sample_rate=8000 if name.endswith("law") else caller.rng.choice((8000, 24_000, 48_000)),
         speed=caller.rng.uniform(0.5, 2),
+        volume=caller.rng.uniform(-6, 6),
         stream=caller.rng.random() < 0.5,
     )
 
 
 async def openai_events(caller: Caller) -> None:
-    events, _ = await caller.speak(model="gpt-4o-mini-tts", voice="ash", stream_format="sse")
+    fields = {"model": "gpt-4o-mini-tts", "voice": "ash", "instructions": "Speak <|voice|> softly"}
+    events, _ = await caller.speak(**fields, stream_format="sse", response_format="pcm")
     assert b'"speech.audio.done"' in events.split(b"data: ")[-1]
 
 
+async def controls(caller: Caller) -> None:
+    _, outcome = await caller.speak(
+        input=f"**{caller.text()}**",
+        text_format="markdown",
+        language="French",
+        duration_seconds=0.5,
+        epsilon_cutoff=0.001,
+    )
+    (chunk,) = outcome["chunks"]
+    assert chunk["text"].endswith(". [language: fr] [audio tokens: 11]"), chunk
+
+
 async def long_text(caller: Caller) -> None:
-    _, outcome = await caller.speak(input=caller.text(20), max_new_tokens=4, stream=True)
-    assert len(outcome["chunks"]) > 1
+    text = caller.text(16)
+    audio, outcome = await caller.speak(
+        input=text,
+        max_new_tokens=4,
+        stream=caller.rng.random() < 0.5,
+        response_format="pcm",
+        parallel_chunks=caller.rng.choice((1, 2, 8)),
+        references=caller.rng.choice((None, [caller.reference()])),
+    )
+    chunks = outcome["chunks"]
+    assert len(chunks) > 1 and " ".join(chunk["text"] for chunk in chunks).split() == text.split()
+    assert len(audio) == sum(chunk["frames"] for chunk in chunks) * _FRAME_BYTES
+
+
+async def dialogue(caller: Caller) -> None:
+    _, outcome = await caller.speak(
+        input=f"<|speaker:0|>{caller.text()} <|speaker:1|>{caller.text()}",
+        references=[caller.reference() | {"speaker": speaker} for speaker in range(2)],
+        split_turns=True,
+        max_new_tokens=4,
+    )
+    assert len(outcome["chunks"]) == 2
 
 
 async def retake(caller: Caller) -> None:
@@ -128,9 +95,28 @@ async def retake(caller: Caller) -> None:
     await caller.speak(previous_takes=[{"id": first["request_id"]}])
 
 
+async def decoded_again(caller: Caller) -> None:
+    """The audio is that of its own codes, and so no other caller's."""
+    audio, outcome = await caller.speak(stream=True)
+    body = {"vq_codes": outcome["vq_codes"], "response_format": "pcm"}
+    again, _ = await caller.listen("/v1/audio/decode", json=body)
+    heard, decoded = (np.frombuffer(data, "<i2").astype(float) for data in (audio, again))
+    assert np.linalg.norm(heard - decoded) < 0.2 * np.linalg.norm(decoded)
+
+
+async def infill(caller: Caller) -> None:
+    codes = caller.reference()["vq_codes"]
+    body = caller.body(vq_codes=codes, prefix_frames=10, suffix_frames=30, format="wav")
+    body["transcript"] = body.pop("input")
+    _, outcome = await caller.listen("/v1/audio/infill", json=body)
+    edited, end = np.array(outcome["vq_codes"]), outcome["span"]["end_frame"]
+    kept = np.delete(edited, np.s_[10:end], axis=1)
+    assert np.array_equal(kept, np.delete(codes, np.s_[10:30], axis=1))
+
+
 async def batch(caller: Caller) -> None:
     items = [caller.body(), caller.body(speed=9), caller.body()]
-    reply = await caller.call("POST", f"{_SPEECH}/batch", json={"items": items})
+    reply = await caller.call("POST", f"{SPEECH}/batch", json={"items": items})
     assert [result["status"] for result in reply["results"]] == ["success", "error", "success"]
 
 
@@ -140,18 +126,49 @@ async def session(caller: Caller) -> None:
     assert kinds == ["session.configured", *["audio.start", "audio.done"] * 2, "session.done"]
 
 
+async def fish_request(caller: Caller) -> None:
+    voice = caller.member()
+    reference = {"text": TRANSCRIPT, "audio": caller.cast.clips[voice]}
+    body = msgpack.packb(AUDITION | {"references": [reference], "format": "pcm"})
+    caller.cast.check(voice, (await caller.listen("/v1/tts", data=body, headers=_MSGPACK))[1])
+
+
+async def fish_session(caller: Caller) -> None:
+    request = {"text": "", "format": "pcm", "max_new_tokens": 4}
+    async with caller.session.ws_connect(f"{caller.url}/v1/tts/live") as socket:
+        await socket.send_bytes(msgpack.packb({"event": "start", "request": request}))
+        await socket.send_bytes(msgpack.packb({"event": "text", "text": caller.text()}))
+        await socket.send_bytes(msgpack.packb({"event": "stop"}))
+        audio = b""
+        while (message := msgpack.unpackb(await socket.receive_bytes()))["event"] == "audio":
+            audio += message["audio"]
+    assert audio and (message["event"], message["reason"]) == ("finish", "stop"), message
+
+
 async def stored_voice(caller: Caller) -> None:
+    """The second upload replaces the first."""
     name = f"soak-{caller.rng.getrandbits(48):x}"
-    form = aiohttp.FormData({"name": name, "consent": "generated", "ref_text": caller.text()})
-    form.add_field("audio_sample", caller.clip(), filename="clip.wav")
-    await caller.call("POST", _VOICES, data=form)
-    await caller.speak(voice=name)
-    await caller.call("DELETE", f"{_VOICES}/{name}")
+    for voice in (caller.member(), caller.member()):
+        form = aiohttp.FormData({"name": name, "consent": "generated", "ref_text": TRANSCRIPT})
+        form.add_field("audio_sample", caller.cast.clips[voice], filename="clip.wav")
+        await caller.call("POST", VOICES, data=form)
+        caller.cast.check(voice, (await caller.speak(**AUDITION, voice=name))[1])
+    await caller.call("DELETE", f"{VOICES}/{name}")
+
+
+async def designed_voice(caller: Caller) -> None:
+    name = f"soak-{caller.rng.getrandbits(48):x}"
+    _, outcome = await caller.speak(voice_description=caller.text(), max_new_tokens=4)
+    await caller.call("POST", VOICES, json={"name": name, "take_id": outcome["request_id"]})
+    await caller.speak(voice=name, max_new_tokens=4)
+    await caller.call("DELETE", f"{VOICES}/{name}")
 
 
 async def bad_field(caller: Caller) -> None:
-    mistakes = [("volume", 3), ("top_p", 2), ("voice", "nobody"), ("input", "<speaker:1> Hi.")]
-    field, value = caller.rng.choice([*mistakes, ("ref_audio_codes", [[1 << 20]] * 10)])
+    mistakes: list[tuple[str, Any]] = [("pitch", 3), ("top_p", 2), ("voice", "nobody")]
+    mistakes += [("priority", "urgent"), ("parallel_chunks", 999), ("text_format", "html")]
+    mistakes += [("input", "<speaker:1> Hi."), ("ref_audio_codes", [[1 << 20]] * 10)]
+    field, value = caller.rng.choice(mistakes)
     await caller.refused(field, json=caller.body() | {field: value})
 
 
@@ -160,9 +177,20 @@ async def bad_json(caller: Caller) -> None:
     await caller.refused("input", data=b'{"input": %b}' % value)
 
 
+async def bad_msgpack(caller: Caller) -> None:
+    body = caller.rng.choice((msgpack.packb(caller.body())[:-1], b"\xdd\x7f\xff\xff\xff", b"\xc1"))
+    await caller.refused("body", "/v1/tts", data=body, headers=_MSGPACK)
+
+
 async def bad_audio(caller: Caller) -> None:
-    data = caller.rng.choice((caller.clip(level=0), caller.rng.randbytes(50_000)))
-    await caller.refused("ref_audio", json=caller.body(ref_audio=base64.b64encode(data).decode()))
+    garbage = caller.ffmpeg and caller.rng.random() < 0.5
+    data = caller.rng.randbytes(50_000) if garbage else caller.clip(level=0)
+    await caller.refused("ref_audio", json=caller.body(ref_audio=b64(data)))
+
+
+async def unknown_take(caller: Caller) -> None:
+    await caller.refused("id", "/v1/audio/infill", json={"id": "gone", "transcript": "Hello."})
+    await caller.refused("take_id", VOICES, json={"take_id": "gone", "name": "nobody"})
 
 
 async def large_body(caller: Caller) -> None:
@@ -171,18 +199,24 @@ async def large_body(caller: Caller) -> None:
 
 
 async def leave_a_stream(caller: Caller) -> None:
-    name = caller.rng.choice(("pcm", "mp3", "opus"))
-    body = json.dumps(caller.endless_body(stream=True, response_format=name)).encode()
-    async with caller.by_hand(body, len(body)) as reply:
+    body = caller.endless_body(stream=True, response_format=caller.format())
+    async with caller.post_by_hand(body | {"parallel_chunks": caller.rng.choice((1, 4))}) as reply:
         assert b" 200 " in await reply.readline()
 
 
 async def leave_early(caller: Caller) -> None:
-    """While the clip is decoded or encoded, in the queue, or in the first steps."""
-    clip = base64.b64encode(caller.clip()).decode()
-    body = json.dumps(caller.endless_body(ref_audio=clip)).encode()
-    async with caller.by_hand(body, len(body)):
+    """While the clip is decoded or encoded, in the queue, in the first steps, or after yielding."""
+    body = caller.endless_body(ref_audio=b64(caller.clip()))
+    async with caller.post_by_hand(body | {"parallel_chunks": caller.rng.choice((1, 4))}):
         await asyncio.sleep(10 ** caller.rng.uniform(-3, 0))
+
+
+async def leave_the_codec(caller: Caller) -> None:
+    bodies = {"encode": {"audio": b64(caller.clip())}}
+    bodies["decode"] = {"vq_codes": caller.reference()["vq_codes"]}
+    route = caller.rng.choice(list(bodies))
+    async with caller.post_by_hand(bodies[route], f"/v1/audio/{route}"):
+        await asyncio.sleep(10 ** caller.rng.uniform(-3, -1))
 
 
 async def leave_mid_body(caller: Caller) -> None:
@@ -198,10 +232,32 @@ async def leave_a_session(caller: Caller) -> None:
     raise AssertionError("the session sent no audio")
 
 
-_GOOD = [stream_with_codes] * 3 + [file_with_audio, converted, converted, openai_events]
-_GOOD += [long_text, retake, batch, session, stored_voice]
+async def barge_in(caller: Caller) -> None:
+    """Nothing of the old turn follows the answer, and the next turn has its own voice."""
+    voice = caller.member()
+    reference = {"text": TRANSCRIPT, "vq_codes": caller.cast.codes[voice]}
+    config = AUDITION | {"type": "session.config", "input": None, "references": [reference]}
+    async with caller.websocket(caller.text(50), "input.commit") as socket:
+        await asyncio.sleep(10 ** caller.rng.uniform(-3, -0.5))
+        await socket.send_json({"type": "input.cancel"})
+        await socket.send_json(config)
+        await socket.send_json({"type": "input.text", "text": AUDITION["input"]})
+        await socket.send_json({"type": "input.done"})
+        text = aiohttp.WSMsgType.TEXT
+        events = [m.json() if m.type is text else {"type": "audio"} async for m in socket]
+    kinds = [event["type"] for event in events]
+    last = ["audio.cancelled", "session.configured", "audio.start", "audio", "audio.done"]
+    assert kinds[-6:] == [*last, "session.done"] and "error" not in kinds, kinds[-8:]
+    caller.cast.check(voice, await caller.call("GET", f"{SPEECH}/{events[-2]['id']}"))
+
+
+_GOOD = [stream_with_codes, known_voice, known_voice, file_with_audio, converted, openai_events]
+_GOOD += [controls, long_text, dialogue, retake, decoded_again, infill, batch, session]
+_GOOD += [fish_request, fish_session, stored_voice, designed_voice]
+_BAD = [bad_field, bad_json, bad_msgpack, bad_audio, unknown_take, large_body]
+_CANCELLED = [leave_a_stream, leave_early, leave_the_codec, leave_mid_body, leave_a_session]
 KINDS: list[tuple[str, Callable[[Caller], Awaitable[None]]]] = [
     *(("good", kind) for kind in _GOOD),
-    *(("bad", kind) for kind in (bad_field, bad_json, bad_audio, large_body)),
-    *(("cancelled", k) for k in (leave_a_stream, leave_early, leave_mid_body, leave_a_session)),
+    *(("bad", kind) for kind in _BAD),
+    *(("cancelled", kind) for kind in (*_CANCELLED, barge_in)),
 ]
