@@ -5,7 +5,6 @@
 With no folder it makes full-size random weights, which cost what real ones cost.
 """
 
-import argparse
 import statistics
 import tempfile
 import time
@@ -19,16 +18,19 @@ import numpy as np
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from benchmarks.opening import argument_parser, open_gpu
 from sglang_drama3.codec.config import WEIGHTS_FILE, CodecConfig
 from sglang_drama3.codec.decoder import PendingAudio, StreamDecoder
 from sglang_drama3.codec.encoder import Encoder
 from sglang_drama3.codec.layout import tensor_shapes
+from sglang_drama3.selfcheck.codec import latent_error
 from sglang_drama3.synthetic.codec_weights import random_codec
 from sglang_drama3.synthetic.noise import Noise
 
 # (streams, frames of each)
-CALLS = ((1, 1), (1, 4), (1, 8), (2, 8), (4, 8), (3, 16), (8, 8), (6, 16), (8, 16), (8, 32))
-PROFILED_CALLS = ((1, 4), (4, 8), (8, 16))
+CALLS = ((1, 1), (1, 4), (1, 6), (1, 8), (2, 8), (4, 8), (3, 16), (8, 8), (6, 16), (8, 16), (8, 32))
+PROFILED_CALLS = ((1, 6), (8, 8), (8, 32))
+CLIPS = ((1, 4.8), (2, 4.8), (16, 4.8), (1, 60))  # (clips at once, seconds of each)
 MAX_STREAMS = 8
 REPEATS = 20
 
@@ -134,29 +136,53 @@ def report_parts(decoder: StreamDecoder) -> None:
         print(f"{name:20}", *(f"{micros:8.0f}" for micros in times))
 
 
-def report_encoder(encoder: Encoder) -> None:
-    for seconds in (5, 60):
-        clip = np.random.default_rng(0).normal(0, 0.1, seconds * encoder.config.sample_rate)
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        elapsed = median_seconds(partial(encoder.encode, clip.astype(np.float32)), 3)
-        peak = (torch.cuda.max_memory_allocated() - before) / 2**20
-        print(f"encoding {seconds} s: {elapsed * 1e3:.0f} ms, {peak:.0f} MiB of working memory")
+def random_clips(config: CodecConfig, count: int, seconds: float) -> list[np.ndarray]:
+    """Tones in noise."""
+    rng = np.random.default_rng(0)
+    time = np.arange(round(seconds * config.sample_rate)) / config.sample_rate
+    tones = np.sin(2 * np.pi * rng.uniform(90, 300, (count, 1)) * time)
+    return list(rng.normal(0.3 * tones, 0.05).astype(np.float32))
+
+
+def report_encoder(encoder: Encoder, exact: Encoder) -> None:
+    print("clips x seconds | ms a clip | in float32")
+    for count, seconds in CLIPS:
+        clips = random_clips(encoder.config, count, seconds)
+        fast, slow = (
+            median_seconds(partial(each.encode_batch, clips), repeats) * 1e3 / count
+            for each, repeats in ((encoder, REPEATS), (exact, 3))
+        )
+        print(f"{count:>5} x {seconds:<7} | {fast:9.2f} | {slow:10.1f}")
+
+
+def report_agreement(encoder: Encoder, exact: Encoder) -> None:
+    """One near-tie that falls the other way changes the later codes of its frame."""
+    clips = random_clips(encoder.config, 16, 4.8)
+    codes = encoder.encode_batch(clips)
+    alone = all(map(np.array_equal, codes, map(encoder.encode, clips)))
+    equal = np.hstack(codes) == np.hstack(exact.encode_batch(clips))
+    samples = [torch.from_numpy(clip).cuda() for clip in clips]
+    error = max(latent_error(encoder.latent(each), exact.latent(each)) for each in samples)
+    print(f"codes equal to float32's in {equal.shape[1]} frames, % by codebook:", end="")
+    print("".join(f" {share:.1f}" for share in 100 * equal.mean(1)))
+    print(f"latents' relative error in the worst frame: {error:.1e}")
+    print(f"codes in a batch equal those alone: {'yes' if alone else 'NO'}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Times the codec on a GPU.")
+    parser = argument_parser("codec", __doc__)
     parser.add_argument("--model-path", type=Path, help="a checkpoint folder (default: random)")
     arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA device")
+    open_gpu(parser)
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.model_path or write_weights(Path(scratch))
         decoder, encoder = StreamDecoder(folder, "cuda", MAX_STREAMS), Encoder(folder, "cuda")
-    print(torch.cuda.get_device_name())
+        exact = Encoder(folder, "cuda", exact=True)
     report_calls(decoder)
     report_parts(decoder)
-    report_encoder(encoder)
+    report_encoder(encoder, exact)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        report_agreement(encoder, exact)
 
 
 if __name__ == "__main__":

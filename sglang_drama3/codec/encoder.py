@@ -1,189 +1,85 @@
-"""Samples to codes, in plain float32 torch. Signals are [time, channels] unless noted."""
+"""Turns clips into codes."""
 
-import math
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sglang_drama3.codec import layout
-from sglang_drama3.codec.checkpoint import CodecWeights, rope_frequencies
-from sglang_drama3.codec.config import DILATIONS, KERNEL, LAYER_NORM_EPS, TransformerConfig
+from sglang_drama3.codec.checkpoint import CodecWeights
+from sglang_drama3.codec.clip_calls import pack_clips
+from sglang_drama3.codec.encoder_network import EncoderNetwork
+from sglang_drama3.codec.float_encoder import FloatEncoder
 from sglang_drama3.takes import Codes
 
-# The convolutions at the sample rate see a clip in overlapping windows of this many frames,
-# which bounds their memory.
+if TYPE_CHECKING:
+    from sglang_drama3.codec.encoder_graphs import GraphEncoder
+
+# In float32, the convolutions at the sample rate see a clip in overlapping windows of this many
+# frames, which bounds their memory.
 WINDOW_FRAMES = 128
 
 
 class Encoder:
-    """Encodes clips from any thread. On a GPU it waits only for a stream of its own."""
+    """Encodes clips from any thread. On a GPU it waits only for a stream of its own.
 
-    def __init__(self, folder: Path | str, device: torch.device | str) -> None:
+    On a GPU it runs half-precision Triton kernels as CUDA graphs. On a CPU, or with `exact`, it
+    runs float32 torch.
+    """
+
+    def __init__(
+        self, folder: Path | str, device: torch.device | str, *, exact: bool = False
+    ) -> None:
         self._device = torch.device(device)
-        self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
-        with self._on_stream():
-            weights = CodecWeights.load(folder, self._device)
-            self.config = weights.config
-            self._tensors = _encoder_tensors(weights)
-            self._vectors = [weights.code_vectors(book) for book in range(self.config.codebooks)]
-        if self._stream is not None:  # load the libraries' kernels before anyone is waiting
-            self.encode(np.zeros(self.config.samples_per_frame, np.float32))
+        weights, on_gpu = CodecWeights.load(folder, self._device), self._device.type == "cuda"
+        self.config = weights.config
+        self.graphs: GraphEncoder | None = None
+        self._stream = torch.cuda.Stream(self._device) if on_gpu and exact else None
+        if on_gpu and not exact:
+            from sglang_drama3.codec import encoder_graphs  # imports Triton
 
-    @torch.inference_mode()
+            self.graphs = encoder_graphs.GraphEncoder(EncoderNetwork(weights, torch.float16))
+        else:
+            with self._on_stream():
+                self._float = FloatEncoder(weights)
+            if self._stream is not None:
+                self._stream.synchronize()
+
     def encode(self, samples: NDArray[np.float32]) -> Codes:
         """Turns mono samples in -1..1, at the codec's rate, into [codebooks, frames]."""
-        if samples.ndim != 1:
-            raise ValueError(f"samples must be mono, but have shape {samples.shape}")
+        return self.encode_batch([samples])[0]
+
+    def encode_batch(self, clips: Sequence[NDArray[np.float32]]) -> list[Codes]:
+        """Each clip gets the very codes that it would get alone."""
+        for samples in clips:
+            if samples.ndim != 1:
+                raise ValueError(f"samples must be mono, but have shape {samples.shape}")
+        if self.graphs is not None:
+            return self.graphs.encode(clips)
+        return [self._encode_in_float(samples) for samples in clips]
+
+    def batch_size(self, clips: Iterable[NDArray[np.float32]]) -> int:
+        """How many of the first clips to encode together: those of one call, or else one."""
+        call = next(pack_clips(self.config, clips), None) if self.graphs is not None else None
+        return call[-1].clip + 1 if call else 1
+
+    def latent(self, samples: Tensor) -> Tensor:
+        """[frames, latent]: what the codes approximate."""
+        if self.graphs is not None:
+            return self.graphs.latents([samples.cpu().numpy()])[0].to(self._device)
+        return self._float.latent(samples, WINDOW_FRAMES)
+
+    @torch.inference_mode()
+    def _encode_in_float(self, samples: NDArray[np.float32]) -> Codes:
         if not samples.size:
             return np.zeros((self.config.codebooks, 0), np.int32)
         with self._on_stream():
             latent = self.latent(torch.tensor(samples, dtype=torch.float32, device=self._device))
-            return self._quantize(latent).to("cpu", torch.int32).numpy()
-
-    def latent(self, samples: Tensor) -> Tensor:
-        """[frames, latent]: what the codes approximate."""
-        config = self.config
-        x = self._downsample(F.pad(samples, (0, -len(samples) % config.samples_per_frame)))
-        at = layout.encoder_transformer_prefix(config)
-        x = self._transformer(x, at, config.encoder_transformer)
-        last = len(config.encoder_rates) + 1
-        x = self._snake(x.T, f"encoder.block.{last}").T
-        x = self._short_conv(x, f"encoder.block.{last + 1}")
-        for index, factor in enumerate(config.downsample_factors):
-            x = self._short_conv(x, f"quantizer.downsample.{index}.0", factor)
-            x = self._convnext(x, f"quantizer.downsample.{index}.1")
-        return self._transformer(x, layout.PRE_MODULE, config.quantizer_transformer)
+            return self._float.quantize(latent).to("cpu", torch.int32).numpy()
 
     def _on_stream(self) -> AbstractContextManager[object]:
         return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
-
-    def _downsample(self, samples: Tensor) -> Tensor:
-        hop, reach = 1, KERNEL - 1
-        for rate in self.config.encoder_rates:
-            reach += ((KERNEL - 1) * sum(DILATIONS) + rate) * hop
-            hop *= rate
-        overlap = math.ceil(reach / hop) * hop
-        window = max(WINDOW_FRAMES * self.config.samples_per_frame, 2 * overlap)
-        pieces = []
-        for start in range(0, max(len(samples) - overlap, 1), window - overlap):
-            piece = samples[start : start + window]
-            steps = slice(overlap // hop if start else 0, len(piece) // hop)
-            if self._stream is not None:  # one shape, so that cuDNN plans once
-                piece = F.pad(piece, (0, window - len(piece)))
-            pieces.append(self._conv_stack(piece[None]).T[steps])
-        return torch.cat(pieces)
-
-    def _conv_stack(self, x: Tensor) -> Tensor:
-        """On [channels, time]."""
-        x = self._conv(x, "encoder.block.0")
-        units = len(DILATIONS)
-        for block, rate in enumerate(self.config.encoder_rates, 1):
-            at = f"encoder.block.{block}.block"
-            for unit, dilation in enumerate(DILATIONS):
-                part = f"{at}.{unit}.block"
-                inner = self._conv(self._snake(x, f"{part}.0"), f"{part}.1", dilation=dilation)
-                x = self._conv(self._snake(inner, f"{part}.2"), f"{part}.3").add_(x)
-            x = self._conv(self._snake(x, f"{at}.{units}"), f"{at}.{units + 1}", stride=rate)
-        return x
-
-    def _conv(self, x: Tensor, at: str, stride: int = 1, dilation: int = 1) -> Tensor:
-        """On [channels, time]."""
-        weight, bias = self._affine(f"{at}.conv")
-        if padding := (weight.shape[2] - 1) * dilation + 1 - stride:
-            x = F.pad(x, (padding, 0))
-        return F.conv1d(x, weight, bias, stride=stride, dilation=dilation)
-
-    def _snake(self, x: Tensor, at: str) -> Tensor:
-        """On [channels, time]."""
-        alpha = self._tensors[f"{at}.alpha"][0]
-        return torch.addcdiv(x, (x * alpha).sin_().square_(), alpha + 1e-9)
-
-    def _short_conv(self, x: Tensor, at: str, stride: int = 1) -> Tensor:
-        """A convolution as a matrix product, which needs no plan for each new length."""
-        weight, bias = self._affine(f"{at}.conv")
-        return F.linear(_windows(x, weight.shape[2], stride).flatten(1), weight.flatten(1), bias)
-
-    def _convnext(self, x: Tensor, at: str) -> Tensor:
-        weight, bias = self._affine(f"{at}.dwconv.conv")
-        inner = (_windows(x, KERNEL, 1) * weight[:, 0]).sum(2) + bias
-        inner = F.layer_norm(inner, x.shape[1:], *self._affine(f"{at}.norm"), LAYER_NORM_EPS)
-        inner = F.gelu(F.linear(inner, *self._affine(f"{at}.pwconv1")))
-        return x + self._tensors[f"{at}.gamma"] * F.linear(inner, *self._affine(f"{at}.pwconv2"))
-
-    def _transformer(self, x: Tensor, at: str, config: TransformerConfig) -> Tensor:
-        def norm(x: Tensor, name: str) -> Tensor:
-            return F.rms_norm(x, x.shape[1:], self._tensors[f"{name}.weight"], config.norm_eps)
-
-        def linear(x: Tensor, name: str) -> Tensor:
-            return F.linear(x, self._tensors[f"{name}.weight"])
-
-        positions = torch.arange(len(x), device=x.device)
-        angles = positions[:, None] * rope_frequencies(config).to(x.device)
-        turns = torch.complex(angles.cos().bfloat16().float(), angles.sin().bfloat16().float())
-        for index in range(config.n_layer):
-            layer = f"{at}.layers.{index}"
-            qkv = linear(norm(x, f"{layer}.attention_norm"), f"{layer}.attention.wqkv")
-            inner = linear(_attend(qkv, turns, config), f"{layer}.attention.wo")
-            x = x.addcmul(inner, self._tensors[f"{layer}.attention_layer_scale.gamma"])
-            inner = norm(x, f"{layer}.ffn_norm")
-            gate = F.silu(linear(inner, f"{layer}.feed_forward.w1"))
-            inner = gate * linear(inner, f"{layer}.feed_forward.w3")
-            inner = linear(inner, f"{layer}.feed_forward.w2")
-            x = x.addcmul(inner, self._tensors[f"{layer}.ffn_layer_scale.gamma"])
-        return norm(x, f"{at}.norm")
-
-    def _quantize(self, rest: Tensor) -> Tensor:
-        codes = []
-        for codebook, vectors in enumerate(self._vectors):
-            at = layout.quantizer_prefix(codebook)
-            weight, bias = self._affine(f"{at}.in_proj")
-            # A query's own length scales all of its cosines alike, so it needs no normalising.
-            query = F.linear(rest, weight[:, :, 0], bias)
-            codes.append(F.linear(query, self._tensors[f"{at}.codebook.weight"]).argmax(1))
-            rest = rest - vectors[codes[-1]]
-        return torch.stack(codes)
-
-    def _affine(self, at: str) -> tuple[Tensor, Tensor]:
-        return self._tensors[f"{at}.weight"], self._tensors[f"{at}.bias"]
-
-
-def _encoder_tensors(weights: CodecWeights) -> dict[str, Tensor]:
-    """What encoding reads, with weight norm folded in and codebook rows of unit length."""
-    tensors: dict[str, Tensor] = {}
-    for name in layout.tensor_shapes(weights.config):
-        if name.startswith(("decoder.", "quantizer.upsample.", layout.POST_MODULE)):
-            continue
-        if name.endswith(".bias"):
-            prefix = name.removesuffix(".bias")
-            tensors |= {name: weights[name], f"{prefix}.weight": weights.weight(prefix)}
-        elif name.endswith(".codebook.weight"):
-            tensors[name] = F.normalize(weights[name])
-        elif not name.endswith(layout.CONV_NORM + layout.PROJECTION_NORM):
-            tensors[name] = weights[name]
-    return tensors
-
-
-def _windows(x: Tensor, taps: int, stride: int) -> Tensor:
-    """[time / stride, channels, taps]: the inputs of each step of a causal convolution."""
-    return F.pad(x, (0, 0, taps - stride, 0)).unfold(0, taps, stride)
-
-
-def _attend(qkv: Tensor, turns: Tensor, config: TransformerConfig) -> Tensor:
-    steps, window = len(qkv), config.window
-    qkv = qkv.view(steps, 3, config.n_head, -1).permute(1, 2, 0, 3)
-    pairs = torch.view_as_complex(qkv[:2].unflatten(3, (-1, 2)))
-    queries, keys = torch.view_as_real(pairs * turns).flatten(3)
-    positions = torch.arange(steps, device=qkv.device)
-    pieces = []
-    for start in range(0, steps, window):
-        asking, seen = slice(start, start + window), slice(max(start - window, 0), start + window)
-        age = positions[asking, None] - positions[seen]
-        scores = queries[:, asking] @ keys[:, seen].mT * config.head_dim**-0.5
-        scores.masked_fill_((age < 0) | (age >= window), -math.inf)
-        pieces.append(scores.softmax(2) @ qkv[2, :, seen])
-    return torch.cat(pieces, 1).transpose(0, 1).flatten(1)

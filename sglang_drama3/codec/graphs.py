@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from drama3_kernels.codec import fast
+from drama3_kernels.codec import fast, tiles
 from drama3_kernels.codec.frames import MAX_PACKET, Packet, fill_table
 from drama3_kernels.launch import compile_only
 from sglang_drama3.capturing import capturing
@@ -64,6 +64,7 @@ class GraphRunner:
         self._stream = torch.cuda.Stream(network.device)
         self._stream.wait_stream(torch.cuda.current_stream(network.device))  # for the weights
         with torch.cuda.device(network.device), torch.cuda.stream(self._stream):
+            tiles.load()
             self.state = network.new_state(slots)
             shape = (self.max_frames, network.table_width)
             self._table = torch.zeros(shape, dtype=torch.int32, device=network.device)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from drama3_kernels.codec import reference
 from drama3_kernels.codec.frames import MAX_PACKET, Packet, fill_table
+from sglang_drama3.codec.encoder_network import EncoderNetwork
 from sglang_drama3.codec.network import DecoderNetwork
 
 
@@ -66,8 +67,10 @@ def count_frames(packets: list[Packet]) -> int:
     return sum(packet.codes.shape[1] for packet in packets)
 
 
-def make_table(network: DecoderNetwork, packets: list[Packet], rows: int = 0) -> torch.Tensor:
-    """The frame table on the network's device, padded to at least `rows`."""
+def make_table(
+    network: DecoderNetwork | EncoderNetwork, packets: list[Packet], rows: int = 0
+) -> torch.Tensor:
+    """The frame table on the network's device, padded to at least `rows` frames."""
     table = np.empty((max(count_frames(packets), rows), network.table_width), np.int32)
     fill_table(table, packets)
     return torch.from_numpy(table).to(network.device)

@@ -99,9 +99,9 @@ def create_vocoder(
     started, folder, device = time.monotonic(), Path(model_path), _device(gpu_id)
     decoder, encoder = StreamDecoder(folder, device, max_streams), Encoder(folder, device)
     if device.type == "cuda":
-        from sglang_drama3.selfcheck.codec import check_decoder
+        from sglang_drama3.selfcheck.codec import check_codec
 
-        check_decoder(decoder.network)
+        check_codec(decoder, encoder)
     elapsed = time.monotonic() - started
     logger.info("Vocoder ready on %s in %.1f s: %d streams", device, elapsed, max_streams)
     _ignore_signals()

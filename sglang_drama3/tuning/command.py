@@ -18,7 +18,9 @@ def main(argv: list[str]) -> int:
     )
     add_model_flag(parser)
     parser.add_argument(
-        "--output", type=Path, help="write the table here, where `serve` does not look for it"
+        "--output",
+        type=Path,
+        help="write the table here, where `serve` does not look for it, and the codec's beside it",
     )
     arguments = parser.parse_args(argv)
 
@@ -34,10 +36,12 @@ def _tune(model_path: str, output: Path | None) -> int:
     from drama3_kernels.fused import tiles
     from sglang_drama3.preflight import check_gpu
     from sglang_drama3.selfcheck.model import check_kernels
+    from sglang_drama3.tuning.codec import tune_codec
     from sglang_drama3.tuning.model import load_abridged, served_shapes, tune
 
     check_gpu(model_path, 0)
-    model = load_abridged(resolve(model_path), _CONTEXT)
+    folder = resolve(model_path)
+    model = load_abridged(folder, _CONTEXT)
     print("Compiling the candidates. Times are for a step of a few layers.", flush=True)
     for gain in tune(model):
         print(
@@ -53,4 +57,10 @@ def _tune(model_path: str, output: Path | None) -> int:
     path = output or tiles.user_table_path()
     tiles.write(path)
     print(f"Saved {len(tiles.table)} tiles to {path}")
+    try:
+        for line in tune_codec(folder, output):
+            print(line, flush=True)
+    except KernelMismatchError as error:
+        print(f"sglang-drama3 tune: {error}. The codec's table was not saved.", file=sys.stderr)
+        return 1
     return 0

@@ -15,7 +15,7 @@ from sglang_drama3.codec.encoder import Encoder
 from sglang_drama3.takes import Codes
 
 MIN_SNR_DB = 35.0
-MIN_EQUAL_CODES = 0.9  # a GPU's convolutions round to TF32, which flips near-ties
+MIN_EQUAL_CODES = 0.9  # a GPU rounds to half precision, which flips near-ties
 
 _FRAMES = 150  # passes the attention window
 _CPU_FRAMES = 20

@@ -1,14 +1,19 @@
 import json
+from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import torch
 
+from drama3_kernels.codec import tiles
 from sglang_drama3.codec.config import CodecConfig
 from sglang_drama3.codec.layout import tensor_shapes
 from sglang_drama3.synthetic.codec_weights import random_codec
 from sglang_drama3.synthetic.noise import Noise
+from tests.kernels.compiling import compiled_for
 
 CPU = torch.device("cpu")
+SHARED_MEMORY = {90: 232_448, 103: 232_448, 120: 101_376}  # of one program, by capability
 # Nothing here is a real size, few are powers of two, and the window is shorter than a packet.
 ODD_SIZES = {
     "samples_per_frame": 144,
@@ -42,6 +47,20 @@ def write_codec(folder, sizes, device=CPU):
     (folder / "codec.json").write_text(json.dumps(sizes))
     torch.save(random_tensors(CodecConfig.from_dict(sizes), device), folder / "codec.pth")
     return folder
+
+
+@contextmanager
+def tiles_for(capability):
+    """`compiled_for`, with the tiles that such a card is served by."""
+    shipped = tiles.shipped_table_path(divmod(capability, 10))
+    with (
+        compiled_for(capability) as kernels,
+        mock.patch.object(tiles, "_shared_memory", SHARED_MEMORY.get),
+        mock.patch.dict(tiles.table, clear=True),
+    ):
+        if shipped.exists():
+            tiles.read(shipped)
+        yield kernels
 
 
 def random_codes(config, frames, rng):

@@ -8,17 +8,18 @@ import torch
 
 from drama3_kernels.codec import fast, frames, tiles
 from drama3_kernels.codec.frames import Packet
-from drama3_kernels.codec.layers import Conv, Signal
+from drama3_kernels.codec.layers import Attention, Conv, Signal
 from sglang_drama3.codec.checkpoint import CodecWeights
+from sglang_drama3.codec.encoder_network import EncoderNetwork
 from sglang_drama3.codec.network import DecoderNetwork
 from sglang_drama3.errors import KernelMismatchError
-from sglang_drama3.selfcheck.codec import CheckedOps, check_kernels
+from sglang_drama3.selfcheck.codec import CheckedOps, check_encoder_kernels, check_kernels
 from tests.codec.helpers import CPU
 
-# Padding rows hold NaN here, to show that it reaches no live row.
+# Padding frames hold NaN here, to show that it reaches no live one.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
-LIVE, ROWS, BANKS = 7, 9, frames.bank_count(3)
+LIVE, FRAMES, BANKS = 7, 9, frames.bank_count(3)
 SMALL_TILES = [tiles.FEW_OUTPUTS, tiles.FEW_ROWS, tiles.NORMED, tiles.HEAD, tiles.ANY_SIZE]
 
 
@@ -32,8 +33,8 @@ def network(odd_codec):
     return DecoderNetwork(CodecWeights.load(odd_codec, CPU), torch.float16)
 
 
-def make_table(packets, rows):
-    table = np.empty((rows, frames.CODES + len(packets[0].codes)), np.int32)
+def make_table(packets, size):
+    table = np.empty((size, frames.CODES + len(packets[0].codes)), np.int32)
     frames.fill_table(table, packets)
     return torch.from_numpy(table)
 
@@ -41,12 +42,12 @@ def make_table(packets, rows):
 def ragged_table():
     """An old stream's long packet, a new stream's single frame, and padding. Slot 1 is idle."""
     return make_table(
-        [Packet(np.zeros((1, 6)), 9, 2, 5, 6), Packet(np.zeros((1, 1)), 0, 0, 0, 1)], ROWS
+        [Packet(np.zeros((1, 6)), 9, 2, 5, 6), Packet(np.zeros((1, 1)), 0, 0, 0, 1)], FRAMES
     )
 
 
 def signal(steps, channels):
-    x = torch.randn(ROWS * steps, channels).half()
+    x = torch.randn(FRAMES * steps, channels).half()
     x[LIVE * steps :] = torch.nan
     return x
 
@@ -62,38 +63,43 @@ def layer(channels, outputs, taps=1, **options):
 
 
 def test_every_layer_of_a_decoder_with_odd_sizes(network):
-    assert 0 < check_kernels(network, 4, 3) < 1e-3
+    assert 0 < check_kernels(network, 4, 3) < 5e-4
+
+
+def test_every_layer_of_an_encoder_with_odd_sizes(odd_codec):
+    network = EncoderNetwork(CodecWeights.load(odd_codec, CPU), torch.float16)
+    assert 0 < check_encoder_kernels(network, 4, 3) < 5e-4
 
 
 @pytest.mark.parametrize("tile", [*tiles.LADDER, *SMALL_TILES, tiles.NARROW], ids=str)
 def test_a_convolution_with_each_tile(monkeypatch, tile):
-    monkeypatch.setattr(tiles, "conv_tile", lambda *_: tile)
+    monkeypatch.setattr(tiles, "pick", lambda *_: tile)
     steps = tile.rows // 2  # so that tiles lie within a packet, across packets and in padding
     wide = layer(tile.depth, tile.columns + 8, taps=3, dilation=9)
-    CheckedOps(LIVE, ROWS).conv(wide, signal(steps, wide.channels), ragged_table(), history(wide))
+    CheckedOps(LIVE, FRAMES).conv(wide, signal(steps, wide.channels), ragged_table(), history(wide))
 
 
-@pytest.mark.parametrize("tile", [tiles.FEW_ROWS, tiles.SHALLOW], ids=str)
+@pytest.mark.parametrize("tile", [tiles.FEW_ROWS, tiles.SHALLOW._replace(tma_out=True)], ids=str)
 def test_a_scaled_linear_layer_with_a_residual(monkeypatch, tile):
-    monkeypatch.setattr(tiles, "conv_tile", lambda *_: tile)
+    monkeypatch.setattr(tiles, "pick", lambda *_: tile)
     linear = layer(256, 128, scale=torch.randn(128), activation="gelu")
-    CheckedOps(LIVE, ROWS).conv(linear, signal(8, 256), ragged_table(), residual=signal(8, 128))
+    CheckedOps(LIVE, FRAMES).conv(linear, signal(8, 256), ragged_table(), residual=signal(8, 128))
 
 
 @pytest.mark.parametrize("tile", [tiles.FEW_ROWS, tiles.NORMED], ids=str)
 def test_a_normed_gated_layer(monkeypatch, tile):
-    monkeypatch.setattr(tiles, "conv_tile", lambda *_: tile)
+    monkeypatch.setattr(tiles, "pick", lambda *_: tile)
     gated = replace(layer(256, 128, norm_eps=1e-5, activation="swiglu"), snake=None)
-    x = signal(8, 256) * torch.logspace(-1, 2, ROWS * 8).half()[:, None]
-    CheckedOps(LIVE, ROWS).conv(gated, x, ragged_table())
+    x = signal(8, 256) * torch.logspace(-1, 2, FRAMES * 8).half()[:, None]
+    CheckedOps(LIVE, FRAMES).conv(gated, x, ragged_table())
 
 
-@pytest.mark.parametrize(("channels", "steps"), [(96, 128), (192, 64), (96, 24)])
+@pytest.mark.parametrize(("channels", "steps"), [(96, 128), (192, 64), (96, 24), (64, 128)])
 def test_a_fused_residual_unit(channels, steps):
     wide = layer(channels, channels, taps=7, dilation=9, keep_plain=False)
     x = Signal(signal(steps, channels), signal(steps, channels))
     pointwise = layer(channels, channels)
-    CheckedOps(LIVE, ROWS).residual_unit(wide, pointwise, x, ragged_table(), history(wide))
+    CheckedOps(LIVE, FRAMES).residual_unit(wide, pointwise, x, ragged_table(), history(wide))
 
 
 @pytest.mark.parametrize("start", [0, 100, 128, 100_000])
@@ -102,6 +108,20 @@ def test_attention_with_the_real_window(start, length):
     table = make_table([Packet(np.zeros((1, length)), start, 1, 0, 0)], length + 1)
     qkv, cache = torch.randn(length + 1, 3 * 2 * 64).half(), torch.randn(3, 2, 2, 128, 64).half()
     CheckedOps(length, length + 1).attend(qkv, torch.rand(length + 1, 2, 32), table, cache)
+
+
+@pytest.mark.parametrize("start", [0, 30, 1000])
+def test_a_clips_attention_does_not_depend_on_its_place_in_the_call(start):
+    attention, steps = Attention("layer", torch.rand(8), window=100), 4
+    clip, qkv = Packet(np.zeros((1, 21)), start, 1, 0, 0), torch.randn(21 * steps, 3 * 16).half()
+    cache = torch.randn(2, 2, 1, 192, 16).half()
+    if not start:
+        cache[:] = torch.nan  # what an earlier clip left
+    alone = fast.attend_clips(attention, qkv, make_table([clip], 21), cache.clone())
+    table = make_table([Packet(np.zeros((1, 7)), 0, 0, 0, 0), clip], 30)
+    qkv = torch.cat((qkv[: 7 * steps], qkv, qkv[: 2 * steps] * torch.nan))
+    batched = CheckedOps(28, 30).attend_clips(attention, qkv, table, cache.nan_to_num())
+    assert torch.equal(batched[7 * steps : 28 * steps], alone)
 
 
 def test_embedding_clamps_codes_and_turns_late_frames(network):

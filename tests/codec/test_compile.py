@@ -1,6 +1,7 @@
-"""Every kernel variant of the full-size decoder, compiled for cards that are not here."""
+"""The full-size codec's kernels, compiled for cards that are not here."""
 
 import re
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -8,27 +9,44 @@ import torch
 from drama3_kernels.codec import fast
 from drama3_kernels.launch import compile_only
 from sglang_drama3.codec.checkpoint import CodecWeights
+from sglang_drama3.codec.clip_calls import MAX_CLIPS, MAX_FRAMES
 from sglang_drama3.codec.config import CodecConfig
+from sglang_drama3.codec.encoder_network import EncoderNetwork
 from sglang_drama3.codec.graphs import BUCKETS
 from sglang_drama3.codec.layout import tensor_shapes
 from sglang_drama3.codec.network import DecoderNetwork
-from tests.kernels.compiling import SHARED_MEMORY, compiled_for, resources
+from tests.codec.helpers import SHARED_MEMORY, tiles_for
+from tests.kernels.compiling import resources
 
 pytestmark = pytest.mark.slow
 META = torch.device("meta")
 
 
-def compile_decoder(capability):
+@contextmanager
+def compiling(capability):
+    """Yields a list, which holds each distinct kernel afterwards."""
+    result = []
+    with tiles_for(capability) as kernels:
+        yield result
+    finished = [kernel.result() if hasattr(kernel, "result") else kernel for kernel in kernels]
+    result += {kernel.hash: kernel for kernel in finished}.values()
+
+
+def compile_served(capability):
     config = CodecConfig()
     tensors = {name: torch.empty(size, device=META) for name, size in tensor_shapes(config).items()}
-    network = DecoderNetwork(CodecWeights(config, tensors, META), torch.float16)
-    state = network.new_state(1)
-    with compiled_for(capability) as kernels, compile_only():
+    weights = CodecWeights(config, tensors, META)
+    decoder, encoder = (kind(weights, torch.float16) for kind in (DecoderNetwork, EncoderNetwork))
+    state = decoder.new_state(1)
+    with compiling(capability) as kernels, compile_only():
         for frames in BUCKETS:
-            table = torch.empty(frames, network.table_width, dtype=torch.int32, device=META)
-            network.synthesize(fast, state, table, network.transform(fast, state, table))
-    finished = [kernel.result() if hasattr(kernel, "result") else kernel for kernel in kernels]
-    return list({kernel.hash: kernel for kernel in finished}.values())
+            table = torch.empty(frames, decoder.table_width, dtype=torch.int32, device=META)
+            decoder.synthesize(fast, state, table, decoder.transform(fast, state, table))
+        samples = torch.empty(frames, config.samples_per_frame, dtype=torch.float16, device=META)
+        latent = encoder.latent(fast, encoder.new_state(MAX_CLIPS, MAX_FRAMES), table, samples)
+        fast.quantize(encoder.quantizer, latent, table)
+    assert len({kernel.name for kernel in kernels}) == 9
+    return kernels
 
 
 def constants(kernel):
@@ -38,32 +56,32 @@ def constants(kernel):
 
 @pytest.fixture(scope="module")
 def hopper():
-    return compile_decoder(90)
+    return compile_served(90)
 
 
-def assert_fit(kernels, target, instruction):
-    assert len({kernel.name for kernel in kernels}) == 5
+def assert_fit(kernels, capability, instruction):
     faults = []
     for kernel in kernels:
         used, sizes, ptx = resources(kernel), constants(kernel), kernel.asm["ptx"]
-        assert f".target {target}" in ptx
+        assert f".target sm_{capability}a" in ptx
         assert "griddepcontrol.wait" in ptx
         checks = {
             f"no {instruction}": sizes.get("BLOCK_M", 0) >= 64 and instruction not in ptx,
             "single-value loads": "ld.global.b16" in ptx,
             "spills": used.spilled,
-            "too much shared memory": used.shared > SHARED_MEMORY,
+            "too much shared memory": used.shared > SHARED_MEMORY[capability],
         }
         faults += [f"{fault}: {kernel.name} {sizes} {used}" for fault in checks if checks[fault]]
     assert not faults, "\n".join(faults)
 
 
 def test_kernels_fit_hopper(hopper):
-    assert_fit(hopper, "sm_90a", "wgmma")
+    assert_fit(hopper, 90, "wgmma")
 
 
-def test_kernels_fit_blackwell():
-    assert_fit(compile_decoder(103), "sm_103a", "tcgen05.mma")
+@pytest.mark.parametrize(("capability", "instruction"), [(103, "tcgen05.mma"), (120, "mma.sync")])
+def test_kernels_fit_blackwell(capability, instruction):
+    assert_fit(compile_served(capability), capability, instruction)
 
 
 def test_no_operand_is_refilled_while_wgmma_reads_it(hopper):

@@ -9,6 +9,7 @@ import torch
 
 from sglang_drama3.codec.decoder import StreamDecoder
 from sglang_drama3.codec.encoder import Encoder
+from sglang_drama3.selfcheck.codec import LATENT_TOLERANCE, check_codec, latent_error
 from sglang_drama3.verify.codec import MIN_SNR_DB, snr_db, verify_codec
 from tests.codec.helpers import decode_ragged, decode_whole, random_codes, write_codec
 
@@ -36,6 +37,11 @@ def exact(folder):
 @pytest.fixture(scope="module")
 def encoder(folder):
     return Encoder(folder, "cuda")
+
+
+@pytest.fixture(scope="module")
+def float_encoder(folder):
+    return Encoder(folder, "cuda", exact=True)
 
 
 def worst_frame_db(got, expected):
@@ -84,12 +90,34 @@ def test_other_work_on_the_device_changes_nothing(decoder, encoder, rng):
         background.result()
 
 
-def test_the_encoder_agrees_with_the_cpu(encoder, folder, rng):
-    clip = rng.normal(0, 0.1, 20 * 2048).astype(np.float32)
-    same = encoder.encode(clip) == Encoder(folder, "cpu").encode(clip)
-    print(f"equal codes: {same.mean():.3f}")
-    # cuDNN rounds to TF32, and one near-tie changes the rest of its frame.
-    assert same.mean() > 0.85
+@pytest.mark.parametrize(("frames", "level"), [(20, 0.001), (104, 0.1), (600, 0.3)])
+def test_the_encoder_agrees_with_float32(encoder, float_encoder, rng, frames, level):
+    clip = rng.normal(0, level, frames * 2048 - 7).astype(np.float32)
+    samples = torch.from_numpy(clip).cuda()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        error = latent_error(encoder.latent(samples), float_encoder.latent(samples))
+        same = encoder.encode(clip) == float_encoder.encode(clip)
+    print(f"latents: {error:.1e}; equal codes: {same.mean():.3f}")
+    assert error < LATENT_TOLERANCE
+    assert same.mean() > 0.85  # one near-tie changes the rest of its frame
+
+
+def test_a_clip_does_not_depend_on_its_batch(encoder, rng):
+    sizes = [1, 0, 2048, 70_001, 5000, 212_000, 300 * 2048, 33_333, 150_000, 100, 256 * 2048]
+    clips = [rng.normal(0, 0.2, size).astype(np.float32) for size in sizes]
+    alone = [(encoder.graphs.latents([clip])[0], encoder.encode(clip)) for clip in clips]
+    for _ in range(4):
+        order = rng.permutation(len(clips))
+        # Its neighbour in the call, and what that leaves in the rings, is not even finite.
+        batch = [np.full(9000, np.nan, np.float32), *(clips[place] for place in order)]
+        latents, codes = encoder.graphs.latents(batch)[1:], encoder.encode_batch(batch)[1:]
+        for place, latent, own in zip(order, latents, codes, strict=True):
+            assert torch.equal(latent, alone[place][0]), sizes[place]
+            np.testing.assert_array_equal(own, alone[place][1])
+
+
+def test_the_start_up_check_passes(decoder, encoder):
+    check_codec(decoder, encoder)
 
 
 def test_odd_sizes_match_float32(odd_codec, rng):
@@ -97,6 +125,9 @@ def test_odd_sizes_match_float32(odd_codec, rng):
     takes = [random_codes(decoder.config, 90, rng) for _ in range(3)]
     for codes, samples in zip(takes, decode_ragged(decoder, takes, rng, 70), strict=True):
         assert snr_db(samples, decode_whole(exact, codes)) > MIN_SNR_DB
+    samples = torch.from_numpy(rng.uniform(-1, 1, 300 * 144).astype(np.float32))
+    got, expected = (Encoder(odd_codec, device).latent(samples) for device in ("cuda", "cpu"))
+    assert latent_error(got.cpu(), expected) < LATENT_TOLERANCE
 
 
 def test_the_round_trip_check_passes(folder):

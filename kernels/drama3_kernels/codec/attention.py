@@ -10,10 +10,10 @@ from drama3_kernels.launch import launch, release, wait
 
 
 @triton.jit
-def _rotate(rows, lanes, inside, cos, sin, HALF: tl.constexpr):
-    own = tl.load(rows + lanes, mask=inside, other=0.0)
+def _rotate(heads, lanes, inside, cos, sin, HALF: tl.constexpr):
+    own = tl.load(heads + lanes, mask=inside, other=0.0)
     across = tl.where(lanes < HALF, lanes + HALF, lanes - HALF)
-    partner = tl.load(rows + across, mask=inside, other=0.0)
+    partner = tl.load(heads + across, mask=inside, other=0.0)
     return (own.to(tl.float32) * cos + partner.to(tl.float32) * sin).to(own.dtype)
 
 
@@ -33,7 +33,7 @@ def codec_attention(
         return
     times, places = tl.arange(0, BLOCK_T), tl.arange(0, BLOCK_W)
     lanes = tl.arange(0, BLOCK_D)[None, :]
-    rows = (frame + times)[:, None]
+    frames = (frame + times)[:, None]
     live = (times < length)[:, None] & (lanes < HEAD_DIM)
     filled = places < tl.minimum(start, WINDOW)
     keys_ring = cache + (slot.to(tl.int64) * 2 * HEADS + head) * (WINDOW * HEAD_DIM)
@@ -43,10 +43,10 @@ def codec_attention(
     at, inside = places[:, None] * HEAD_DIM + lanes, filled[:, None] & (lanes < HEAD_DIM)
     old_keys = tl.load(keys_ring + at, mask=inside, other=0.0)
     old_values = tl.load(values_ring + at, mask=inside, other=0.0)
-    turns = rotation + rows * HEAD_DIM + tl.where(lanes < HALF, lanes, lanes - HALF)
+    turns = rotation + frames * HEAD_DIM + tl.where(lanes < HALF, lanes, lanes - HALF)
     cos = tl.load(turns, mask=live, other=0.0)
     sin = tl.load(turns + HALF, mask=live, other=0.0) * tl.where(lanes < HALF, -1.0, 1.0)
-    own = qkv + rows * (3 * WIDTH) + head * HEAD_DIM
+    own = qkv + frames * (3 * WIDTH) + head * HEAD_DIM
     queries = _rotate(own, lanes, live, cos, sin, HALF)
     keys = _rotate(own + WIDTH, lanes, live, cos, sin, HALF)
     values = tl.load(own + 2 * WIDTH + lanes, mask=live, other=0.0)
@@ -62,7 +62,7 @@ def codec_attention(
     old, new = tl.exp(old - peak), tl.exp(new - peak)
     mixed = tl.dot(new.to(values.dtype), values, tl.dot(old.to(values.dtype), old_values))
     mixed /= (tl.sum(old, 1) + tl.sum(new, 1))[:, None]
-    tl.store(out + rows * WIDTH + head * HEAD_DIM + lanes, mixed.to(values.dtype), mask=live)
+    tl.store(out + frames * WIDTH + head * HEAD_DIM + lanes, mixed.to(values.dtype), mask=live)
 
     tl.debug_barrier()  # every thread has read the ring
     spots = ((start + times) % WINDOW)[:, None] * HEAD_DIM + lanes

@@ -17,14 +17,14 @@ def codec_depthwise(
     BLOCK: tl.constexpr,
 ):  # fmt: skip
     """The first `savers` programs store the new history; the rest each make one step."""
-    row = tl.program_id(0) - savers
-    if row < 0:
+    time = tl.program_id(0) - savers
+    if time < 0:
         save_history(x, history, table, tl.program_id(0), steps, TAPS - 1, CHANNELS, FIELDS)
         return
-    fields = table + row // steps * FIELDS
+    fields = table + time // steps * FIELDS
     if tl.load(fields + LENGTH) == 0:
         return
-    step, fresh, old = locate(x, history, fields, row, row % steps, steps, TAPS - 1, CHANNELS)
+    step, fresh, old = locate(x, history, fields, time, time % steps, steps, TAPS - 1, CHANNELS)
     lanes = tl.arange(0, BLOCK)
     inside = lanes < CHANNELS
     y = tl.load(bias + lanes, mask=inside, other=0.0)
@@ -37,7 +37,7 @@ def codec_depthwise(
     y = tl.where(inside, y - tl.sum(y) / CHANNELS, 0.0)
     y *= tl.rsqrt(tl.sum(y * y) / CHANNELS + NORM_EPS)
     y = y * tl.load(norm_weight + lanes, mask=inside) + tl.load(norm_bias + lanes, mask=inside)
-    tl.store(out + row * CHANNELS + lanes, y.to(out.dtype.element_ty), mask=inside)
+    tl.store(out + time * CHANNELS + lanes, y.to(out.dtype.element_ty), mask=inside)
 
 
 def depthwise(layer: Depthwise, x: Tensor, table: Tensor, history: Tensor) -> Tensor:

@@ -7,22 +7,8 @@ from torch import Tensor
 
 from drama3_kernels.codec.history import CODES, INDEX, START
 from drama3_kernels.codec.layers import Codebooks
-from drama3_kernels.codec.sine import fast_sin
+from drama3_kernels.codec.sine import rope_terms
 from drama3_kernels.launch import launch, release, wait
-
-
-@triton.jit
-def _round_to_bf16(x):
-    """To nearest even, in integers: the interpreter's own cast rounds unlike the GPU's."""
-    bits = x.to(tl.int32, bitcast=True)
-    return ((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _sin(angle, quarters: tl.constexpr):
-    """Of `angle` plus so many quarter turns. Float64 keeps the reduction exact for any take."""
-    turns = angle.to(tl.float64) * tl.full((), 0.15915494309189535, tl.float64) + quarters / 4
-    return fast_sin((turns - tl.floor(turns + 0.5)).to(tl.float32) * 6.283185307179586)
 
 
 @triton.jit
@@ -45,10 +31,10 @@ def codec_embed(
 
     pairs = tl.arange(0, BLOCK_H)
     position = tl.load(fields + START) + tl.load(fields + INDEX)
-    angles = position.to(tl.float32) * tl.load(frequencies + pairs, mask=pairs < HALF, other=0.0)
+    cos, sin = rope_terms(position, tl.load(frequencies + pairs, mask=pairs < HALF, other=0.0))
     turns = rotation + frame * (2 * HALF) + pairs
-    tl.store(turns, _round_to_bf16(_sin(angles, 1)), mask=pairs < HALF)
-    tl.store(turns + HALF, _round_to_bf16(_sin(angles, 0)), mask=pairs < HALF)
+    tl.store(turns, cos, mask=pairs < HALF)
+    tl.store(turns + HALF, sin, mask=pairs < HALF)
 
 
 def embed(books: Codebooks, table: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,6 @@
-"""The frame table: int32 [frames, CODES + codebooks], one row for each frame of a call.
+"""The frame table: int32 [frames, CODES + codebooks], one entry for each frame of a call.
 
-The frames of a packet are adjacent, and a call holds at most one packet of a stream. Padding rows
+The frames of a packet are adjacent, and a call holds at most one packet of a stream. Padding frames
 come last and are all zero; they write no state, and their outputs mean nothing.
 
 A convolution's history is [banks, reach, channels]. A stream owns two banks and alternates, so
@@ -20,10 +20,9 @@ SOURCE = 4  # the bank with the steps before the packet
 TARGET = 5  # the bank that receives the packet's last steps
 CODES = 6
 
-MAX_PACKET = 64  # frames: attention takes a packet as one tile
+MAX_PACKET = 64  # frames: the decoder's attention takes a packet as one tile
+KEY_BLOCK = 64  # steps: the rings of the encoder's attention hold whole blocks
 ZERO_BANK = 0
-
-_INDICES = np.arange(MAX_PACKET, dtype=np.int32)
 
 
 class Packet(NamedTuple):
@@ -32,6 +31,9 @@ class Packet(NamedTuple):
     slot: int
     source: int
     target: int
+
+
+Chunk, MAX_CHUNK = Packet, MAX_PACKET  # their released names
 
 
 def bank_count(slots: int) -> int:
@@ -48,9 +50,9 @@ def fill_table(table: NDArray[np.int32], packets: list[Packet]) -> None:
     first = 0
     for codes, *fields in packets:
         length = codes.shape[1]
-        rows = table[first : first + length]
-        rows[:, INDEX] = _INDICES[:length]
-        rows[:, LENGTH:CODES] = (length, *fields)
-        rows[:, CODES:] = codes.T
+        entries = table[first : first + length]
+        entries[:, INDEX] = np.arange(length)
+        entries[:, LENGTH:CODES] = (length, *fields)
+        entries[:, CODES:] = codes.T
         first += length
     table[first:] = 0

@@ -16,16 +16,16 @@ CODES = tl.constexpr(frames.CODES)
 
 
 @triton.jit
-def locate(x, history, fields, rows, offsets, steps, reach, CHANNELS: tl.constexpr):
-    """For rows at `offsets` in the frames whose table rows are `fields`: each one's step in its
-    packet, its address, and the address that it would have if the history went on.
+def locate(x, history, fields, times, offsets, steps, reach, CHANNELS: tl.constexpr):
+    """For a signal's `times`, at `offsets` in the frames whose table entries are `fields`: each
+    one's step in its packet, its address, and the address it would have if the history went on.
 
-    The row `back` steps earlier lies before the first address if `back <= step`, and before the
+    The input `back` steps earlier lies before the first address if `back <= step`, and before the
     second if not.
     """
     step = tl.load(fields + INDEX) * steps + offsets
     beyond = (tl.load(fields + SOURCE) + 1) * reach + step
-    return step, x + rows * CHANNELS, history + beyond * CHANNELS
+    return step, x + times * CHANNELS, history + beyond * CHANNELS
 
 
 @triton.jit

@@ -33,6 +33,7 @@ class Conv:
     scale: Tensor | None = None
     snake: Tensor | None = None  # [2, outputs]: alpha and its inverse, for the next layer's input
     keep_plain: bool = True  # False when only snake(y) is read
+    tile_frames: int | None = None  # if set, every call takes the tiles of a call of this size
 
     @property
     def channels(self) -> int:
@@ -63,6 +64,35 @@ class Depthwise:
         return self.weight.shape[0] - 1
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Attention:
+    name: str
+    frequencies: Tensor  # [head_dim / 2]: rope's radians a step
+    window: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Norm:
+    """RMSNorm, then Snake if it has one. Without Snake the result is float32."""
+
+    name: str
+    weight: Tensor
+    eps: float
+    snake: Tensor | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Quantizer:
+    """All float32, since near-ties decide the codes."""
+
+    name: str
+    projections: Tensor  # [codebooks, codebook_dim, width]
+    biases: Tensor  # [codebooks, codebook_dim]
+    directions: Tensor  # [codebook_dim, all codes], each code of unit length
+    vectors: Tensor  # [all codes, width]: what a code takes from the latent
+    bounds: Tensor  # int32 [codebooks + 1]: where each codebook starts
+
+
 class Signal(NamedTuple):
     """A layer's y and snake(y). The one that nothing reads is empty."""
 
@@ -76,6 +106,14 @@ class Ops(Protocol):
     def embed(self, books: Codebooks, table: Tensor) -> tuple[Tensor, Tensor]: ...
 
     def attend(self, qkv: Tensor, rotation: Tensor, table: Tensor, cache: Tensor) -> Tensor: ...
+
+    def attend_clips(
+        self, layer: Attention, qkv: Tensor, table: Tensor, cache: Tensor
+    ) -> Tensor: ...
+
+    def norm(self, layer: Norm, x: Tensor, table: Tensor) -> Tensor: ...
+
+    def quantize(self, layer: Quantizer, latent: Tensor, table: Tensor) -> Tensor: ...
 
     def depthwise(self, layer: Depthwise, x: Tensor, table: Tensor, history: Tensor) -> Tensor: ...
 

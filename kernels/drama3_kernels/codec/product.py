@@ -29,7 +29,7 @@ def _load_weights(
 @triton.jit
 def product(
     x, x_tiles, weight, more_weight, history, table,
-    first_row, first_column, height, steps, dilation,
+    first_time, first_column, height, steps, dilation,
     CHANNELS: tl.constexpr, OUTPUTS: tl.constexpr, TAPS: tl.constexpr, FIELDS: tl.constexpr,
     NORM_EPS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, MORE_N: tl.constexpr,
     BLOCK_K: tl.constexpr, ONE_FRAME: tl.constexpr, TMA: tl.constexpr,
@@ -37,20 +37,20 @@ def product(
     """A tile of W x, and the MORE_N columns after it: Triton's tiles are powers of two.
 
     A tile whose inputs all lie in one packet reads them through the descriptor `x_tiles`, if there
-    is one. Any other gathers each row from the signal or from its stream's history.
+    is one. Any other gathers each step from the signal or from its stream's history.
     """
     PARTS: tl.constexpr = (CHANNELS + BLOCK_K - 1) // BLOCK_K
     DEPTH: tl.constexpr = TAPS * CHANNELS
-    rows = first_row + tl.arange(0, BLOCK_M)
+    times = first_time + tl.arange(0, BLOCK_M)
     if not ONE_FRAME:
-        rows = tl.minimum(rows, height - 1)
+        times = tl.minimum(times, height - 1)
     reach = (TAPS - 1) * dilation
     if TAPS == 1:
-        fresh = x + rows * CHANNELS
+        fresh = x + times * CHANNELS
     else:
-        frame = first_row // steps if ONE_FRAME else rows // steps
-        fields, offsets = table + frame * FIELDS, rows - frame * steps
-        step, fresh, old = locate(x, history, fields, rows, offsets, steps, reach, CHANNELS)
+        frame = first_time // steps if ONE_FRAME else times // steps
+        fields, offsets = table + frame * FIELDS, times - frame * steps
+        step, fresh, old = locate(x, history, fields, times, offsets, steps, reach, CHANNELS)
     lanes = tl.arange(0, BLOCK_K)
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     more = tl.zeros((BLOCK_M, MORE_N if MORE_N else 1), tl.float32)
@@ -60,8 +60,8 @@ def product(
         if TAPS == 1:
             direct = True
         else:
-            head = table + first_row // steps * FIELDS
-            first_step = tl.load(head + INDEX) * steps + first_row % steps
+            head = table + first_time // steps * FIELDS
+            first_step = tl.load(head + INDEX) * steps + first_time % steps
             packet_steps = tl.load(head + LENGTH) * steps
             direct = (first_step >= reach) & (first_step + BLOCK_M <= packet_steps)
     wait()
@@ -70,7 +70,7 @@ def product(
             for part in range(TAPS * PARTS):
                 tap = part // PARTS
                 channel = (part - tap * PARTS) * BLOCK_K
-                inputs = x_tiles.load([first_row - (TAPS - 1 - tap) * dilation, channel])
+                inputs = x_tiles.load([first_time - (TAPS - 1 - tap) * dilation, channel])
                 total = tl.dot(inputs, weight.load([first_column, part * BLOCK_K]).T, total)
                 if MORE_N:
                     rest = more_weight.load([first_column + BLOCK_N, part * BLOCK_K])
@@ -132,10 +132,10 @@ def apply_snake(y, terms):
 
 @triton.jit
 def places(
-    first_row, first_column, height,
+    first_time, first_column, height,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """A tile's offsets in a signal [height, WIDTH], and which of them are inside it."""
-    rows = (first_row + tl.arange(0, BLOCK_M))[:, None]
+    times = (first_time + tl.arange(0, BLOCK_M))[:, None]
     columns = (first_column + tl.arange(0, BLOCK_N))[None, :]
-    return rows * WIDTH + columns, (rows < height) & (columns < WIDTH)
+    return times * WIDTH + columns, (times < height) & (columns < WIDTH)
