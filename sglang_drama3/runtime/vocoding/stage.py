@@ -2,28 +2,24 @@
 
 import contextlib
 import gc
-import logging
 import math
 import queue
 import time
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 from sglang_omni.proto import StagePayload
 from sglang_omni.scheduling.message import IncomingMessage, OutgoingMessage, put_messages
 
 from sglang_drama3.runtime.transport import wire
 from sglang_drama3.runtime.transport.watchdog import Calls
+from sglang_drama3.runtime.vocoding.clips import ClipQueue
 from sglang_drama3.takes import Codes
 
 if TYPE_CHECKING:
     from sglang_drama3.codec.decoder import StreamDecoder
     from sglang_drama3.codec.encoder import Encoder
-
-logger = logging.getLogger(__name__)
 
 _GATHER_S = 0.002  # the longest wait for the rest of a step's packets, which an abort may drop
 _REMEMBERED_ABORTS = 1024
@@ -52,16 +48,14 @@ class VocoderScheduler:
     ) -> None:
         self.inbox: queue.Queue[IncomingMessage] = queue.Queue()
         self.outbox: queue.Queue[OutgoingMessage] = queue.Queue()
-        self._decoder, self._encoder = decoder, encoder
+        self._decoder, self._clips = decoder, ClipQueue(encoder, self.outbox)
         self._max_streams, self._max_call_frames = max_streams, max_call_frames
         self._streams: dict[str, _Stream] = {}
         self._ready: dict[str, _Stream] = {}  # those with packets
         # The stage drops late messages too, but forgets aborted ids in no particular order.
         self._aborted: deque[str] = deque(maxlen=_REMEMBERED_ABORTS)
-        self._encode_thread = ThreadPoolExecutor(1, "encode")
-        self._encodes: dict[str, Future[None]] = {}
-        self._calls = self._frames = self._encoded = 0
-        self._decoding, self._encoding = Calls("codec call"), Calls("clip encode")
+        self._calls = self._frames = 0
+        self._decoding = Calls("codec call")
         self._more_coming = False
         self._running = True
 
@@ -80,27 +74,28 @@ class VocoderScheduler:
 
     def stop(self) -> None:
         self._running = False
-        self._encode_thread.shutdown(wait=False, cancel_futures=True)
+        self._clips.stop()
         self.inbox.put(IncomingMessage("", "wakeup"))
 
     def abort(self, request_id: str) -> None:
+        self._clips.drop(request_id)  # at once, though a codec call be under way
         self.inbox.put(IncomingMessage(request_id, "abort"))
 
     def admin(self, action: str, payload: Any = None) -> dict[str, Any]:
         if action == wire.STATS_ACTION:
             return {"data": self.stats()}
         if action == wire.CALLS_ACTION:
-            return {"data": {"calls": self._decoding.running() + self._encoding.running()}}
+            return {"data": {"calls": self._decoding.running() + self._clips.calls.running()}}
         return {"data": {"skipped": True, "unsupported": True}}
 
     def stats(self) -> dict[str, float]:
         return {
             "vocoder_streams": len(self._streams),
             "vocoder_free_streams": self._free_handles,
-            "pending_encodes": len(self._encodes),
+            "pending_encodes": len(self._clips),
             "vocoder_calls_total": self._calls,
             "vocoder_frames_total": self._frames,
-            "encodes_total": self._encoded,
+            "encodes_total": self._clips.encoded,
         }
 
     def turn(self, wait: bool = False) -> bool:
@@ -132,16 +127,14 @@ class VocoderScheduler:
         elif message.type == "new_request" and "codes" in data.request.params:
             self._open_decode(request_id, data)
         elif message.type == "new_request" and "samples" in data.request.params:
-            future = self._encodes[request_id] = self._encode_thread.submit(self._encode, data)
-            future.add_done_callback(lambda _: self._encodes.pop(request_id))
+            self._clips.add(data)
         elif message.type == "new_request":  # from the engine, after the take's last packet
             self._streams.setdefault(request_id, _Stream()).end = data
             self._settle(request_id)
         elif message.type == "abort":
             self._aborted.append(request_id)
             self._close(request_id)
-            if (encode := self._encodes.get(request_id)) is not None:
-                encode.cancel()
+            self._clips.drop(request_id)
 
     def _open_decode(self, request_id: str, payload: StagePayload) -> None:
         """Given codes are a stream whose packets have all come. Bulk takes what room is left."""
@@ -215,16 +208,3 @@ class VocoderScheduler:
         if stream.handle is not None:
             self._decoder.close(stream.handle)
             stream.handle = None
-
-    def _encode(self, payload: StagePayload) -> None:
-        """Runs on the encode thread. A failure, such as lack of memory, fails this clip alone."""
-        try:
-            with self._encoding:
-                codes = self._encoder.encode(wire.unpack_array(payload.request.params["samples"]))
-            payload.data = wire.pack_array(codes.astype(np.int32, copy=False))
-            self._encoded += 1
-            message = OutgoingMessage(payload.request_id, "result", payload)
-        except Exception as error:
-            logger.exception("Cannot encode a clip")
-            message = OutgoingMessage(payload.request_id, "error", wire.pack_error(error))
-        self.outbox.put(message)

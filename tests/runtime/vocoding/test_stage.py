@@ -1,7 +1,6 @@
 """The vocoder stage around the real codec, a turn at a time."""
 
 import threading
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -129,18 +128,74 @@ def test_given_codes_are_decoded_behind_their_lead_in_and_after_live_packets(dec
     assert_same_samples(audio_of(messages[3:5]), audio_of(messages[:2])[4 * 2048 :])
 
 
-def test_a_slow_or_failing_encode_holds_up_no_stream(decoder):
-    release = threading.Event()
+class HeldEncoder:
+    """Takes two clips at a time, each when let. A clip of NaN fails its batch."""
 
-    def encode(samples):
-        release.wait(60)
-        raise MemoryError("no room")
+    def __init__(self):
+        self.batches, self.started, self.let = [], threading.Semaphore(0), threading.Event()
 
-    vocoder = VocoderScheduler(decoder, SimpleNamespace(encode=encode), 4, 64)
-    send_payload(vocoder, "clip", {"samples": wire.pack_array(np.zeros(9, np.float32))})
+    def batch_size(self, clips):
+        return 2
+
+    def encode_batch(self, clips):
+        self.batches.append([len(clip) for clip in clips])
+        self.started.release()
+        self.let.wait(60)
+        if any(np.isnan(clip).any() for clip in clips):
+            raise MemoryError("no room")
+        return [codes(0, len(clip)) for clip in clips]
+
+
+@pytest.fixture
+def held(decoder):
+    """A vocoder whose encoder is busy with the clip "first"."""
+    encoder = HeldEncoder()
+    vocoder = VocoderScheduler(decoder, encoder, 4, 64)
+    send_clip(vocoder, "first", 1)
+    assert encoder.started.acquire(timeout=60)
+    yield vocoder, encoder
+    vocoder.stop()
+
+
+def send_clip(vocoder, name, size, value=0.0):
+    send_payload(vocoder, name, {"samples": wire.pack_array(np.full(size, value, np.float32))})
+    vocoder.turn()
+
+
+def answers(vocoder, count):
+    return [vocoder.outbox.get(timeout=60) for _ in range(count)]
+
+
+def test_waiting_clips_share_a_call_and_hold_up_no_stream(held):
+    vocoder, encoder = held
+    for size, name in enumerate("abc", 2):
+        send_clip(vocoder, name, size)
     send(vocoder, "take", codes(0, 1))
     send_payload(vocoder, "take")
     assert order(output(vocoder)) == ["take:stream", "take:result"]
-    release.set()
-    assert order([vocoder.outbox.get(timeout=60)]) == ["clip:error"]
-    vocoder.stop()
+    encoder.let.set()
+    results = answers(vocoder, 4)
+    assert order(results) == ["first:result", "a:result", "b:result", "c:result"]
+    assert [wire.unpack_array(each.data.data).shape[1] for each in results] == [1, 2, 3, 4]
+    assert encoder.batches == [[1], [2, 3], [4]] and vocoder.stats()["encodes_total"] == 4
+
+
+def test_a_failing_clip_fails_alone(held):
+    vocoder, encoder = held
+    send_clip(vocoder, "bad", 2, np.nan)
+    send_clip(vocoder, "good", 3)
+    encoder.let.set()
+    assert order(answers(vocoder, 3)) == ["first:result", "bad:error", "good:result"]
+
+
+def test_an_aborted_clip_stops_counting_at_once_and_is_not_encoded(held):
+    vocoder, encoder = held
+    send_clip(vocoder, "left", 2)
+    send_clip(vocoder, "stays", 3)
+    assert vocoder.stats()["pending_encodes"] == 3
+    vocoder.abort("first")
+    vocoder.abort("left")
+    assert vocoder.stats()["pending_encodes"] == 1
+    encoder.let.set()
+    assert order(answers(vocoder, 1)) == ["stays:result"]
+    assert encoder.batches == [[1], [3]] and vocoder.stats()["pending_encodes"] == 0
