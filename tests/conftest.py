@@ -33,6 +33,14 @@ def checkpoint(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def endless(tmp_path_factory):
+    """A generated checkpoint whose takes run to their cap."""
+    from sglang_drama3.synthetic import write_checkpoint
+
+    return write_checkpoint(tmp_path_factory.mktemp("endless"), "tiny-endless")
+
+
+@pytest.fixture(scope="session")
 def server(checkpoint, tmp_path_factory):
     """`sglang-drama3 serve` on `checkpoint`, with default settings."""
     with start_server(checkpoint, log=tmp_path_factory.mktemp("server") / "server.log") as running:

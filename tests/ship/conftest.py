@@ -93,11 +93,3 @@ def installed(source, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder, cwd=source)
     return Installation.create(folder / "env").install(next(folder.glob("*.whl")))
-
-
-@pytest.fixture(scope="session")
-def endless(tmp_path_factory):
-    """A generated checkpoint whose takes run to their cap."""
-    from sglang_drama3.synthetic import write_checkpoint
-
-    return write_checkpoint(tmp_path_factory.mktemp("endless"), "tiny-endless")

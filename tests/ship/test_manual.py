@@ -12,7 +12,7 @@ from sglang_drama3.runtime.launchers.command import load_config
 from sglang_drama3.synthetic.sizes import SIZES, model_config
 from tests.servers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def anchors(page):
