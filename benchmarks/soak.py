@@ -120,7 +120,8 @@ async def _soak(
         seconds = time.monotonic() - since
         print(f"{numbers.stop:8} {seconds:8.0f} {api:8.1f} {stages:11.1f} {files:11}", flush=True)
     print("Sent:", ", ".join(f"{count} {group}" for group, count in totals.items()))
-    print("Voices checked:", ", ".join(f"{count} {name}" for name, count in cast.verdicts.items()))
+    verdicts = ", ".join(f"{count} {name}" for name, count in cast.verdicts.items())
+    print(f"Takes checked against {len(cast.takes)} voices: {verdicts}")
     if not cast.verdicts["right"]:
         problems.append("no take could be told from those of the other voices")
     figures = await _figures(url)

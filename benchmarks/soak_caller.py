@@ -19,9 +19,9 @@ from yarl import URL
 SPEECH = "/v1/audio/speech"
 VOICES = "/v1/audio/voices"
 TRANSCRIPT = "A few words."
-AUDITION: dict[str, Any] = {"input": "Who is speaking?", "temperature": 0, "max_new_tokens": 2}
+AUDITION: dict[str, Any] = {"input": "Who is speaking?", "temperature": 0, "max_new_tokens": 4}
 AUDITION |= {"silence_guard": False, "repetition_aware": False}
-_CAST_SIZE = 6
+_CAST_SIZE, _CANDIDATES = 6, 24
 _MARGIN = 0.4
 _WORDS = ("the", "light", "was", "going", "and", "nobody", "had", "come", "back", "home")
 
@@ -36,12 +36,19 @@ class Cast:
     verdicts: Counter[str] = field(default_factory=Counter)
 
     async def gather(self, caller: "Caller") -> None:
-        for _ in range(_CAST_SIZE):
-            self.clips.append(clip := caller.clip(pitch=caller.rng.uniform(80, 2000)))
+        """Keeps only voices that the model tells apart, which random weights often do not."""
+        for _ in range(_CANDIDATES):
+            clip = caller.clip(caller.rng.randint(500, 25_000), caller.rng.uniform(80, 4000))
             encoded = await caller.call("POST", "/v1/audio/encode", json={"audio": b64(clip)})
-            self.codes.append(codes := encoded["vq_codes"])
+            codes = encoded["vq_codes"]
             _, outcome = await caller.speak(**AUDITION, ref_audio_codes=codes, ref_text=TRANSCRIPT)
-            self.takes.append(outcome["vq_codes"])
+            if all(_likeness(outcome["vq_codes"], take) < 1 - _MARGIN for take in self.takes):
+                self.clips.append(clip)
+                self.codes.append(codes)
+                self.takes.append(outcome["vq_codes"])
+            if len(self.takes) == _CAST_SIZE:
+                break
+        assert len(self.takes) > 1, "the model gives every voice the same take"
 
     def check(self, voice: int, outcome: dict[str, Any]) -> None:
         """On a GPU, rounding depends on the batch. So a take may be like none of the cast's."""
