@@ -91,7 +91,16 @@ def load_config(path: str | Path | None, dotted: list[str]) -> Drama3ServerConfi
         raise ValueError(_YAML_NAME.sub(r"\1; put the value in quotes", str(error))) from None
     if not isinstance(manager.config, Drama3ServerConfig):
         raise ValueError(f"{path} must have config_cls: {Drama3ServerConfig.__name__}")
-    return manager.merge_config(manager.parse_extra_args(dotted))
+    try:
+        pairs = manager.parse_extra_args(dotted)
+    except ValueError:  # it repeats the word that is left over, which may be a key
+        flags = ", ".join(word.partition("=")[0] for word in dotted if word.startswith("--"))
+        raise ValueError(
+            f"each of these flags takes exactly one value: {flags}"
+            if flags
+            else "a value follows no flag"
+        ) from None
+    return manager.merge_config(pairs)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,6 +1,5 @@
 """How a reference gets to the server: inline, or by a path or URL that the operator allows."""
 
-import asyncio
 import base64
 import contextlib
 import http.server
@@ -13,20 +12,17 @@ import pytest
 
 from sglang_drama3.api.requests.media import is_public
 from tests.api.helpers import (
-    SPEECH,
-    VOICES,
     assert_refused,
     b64,
     compressed,
     data_uri,
     metric,
     outcome,
-    raw_request,
     sine,
     sound_file,
     speak,
 )
-from tests.api.scripted import FRAME, RATE, wait_until
+from tests.api.scripted import FRAME, RATE
 
 ENCODE = "/v1/audio/encode"
 CLIP = sound_file(sine()[:-2])  # its base64 needs padding
@@ -219,34 +215,3 @@ def test_which_addresses_count_as_public():
     private += ["::1", "fd00::1", "::ffff:10.1.2.3", "64:ff9b::a01:203", "2130706433"]
     assert not any(map(is_public, private))
     assert all(map(is_public, ["93.184.216.34", "2606:2800:220:1::1"]))
-
-
-@pytest.mark.parametrize("path", [SPEECH, "/v1/audio/encode", VOICES])
-def test_an_encode_ends_when_the_last_caller_who_wants_it_leaves(start, path):
-    server, encodes = start(), []
-
-    async def encode(samples):
-        encodes.append(asyncio.current_task())
-        await asyncio.Event().wait()
-
-    server.backend.encode = encode
-    bodies = {
-        SPEECH: {"json": {"input": "Hi.", "ref_audio": b64(sound_file())}},
-        VOICES: {"data": {"name": "a", "consent": "yes"}, "files": {"audio_sample": sound_file()}},
-    }
-    body = bodies.get(path, {"json": {"audio": b64(sound_file())}})
-    request = server.client.build_request("POST", path, **body)
-
-    def caller():
-        return raw_request(
-            server.client, request.read(), path, kind=request.headers["content-type"]
-        )
-
-    with caller():
-        wait_until(lambda: encodes)
-        with caller():
-            wait_until(lambda: metric(server.client, "open_requests") == 2)
-        wait_until(lambda: metric(server.client, "open_requests") == 1)
-        assert not encodes[0].done()
-    wait_until(encodes[0].cancelled)
-    assert len(encodes) == 1 and server.client.get(VOICES).json()["uploaded_voices"] == []

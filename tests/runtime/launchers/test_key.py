@@ -47,6 +47,12 @@ def test_a_key_in_quotes_or_in_a_flag_is_kept_as_typed(config_with, key):
     assert load_config(config_with("other"), ["--api.api_key", key]).api.api_key == key
 
 
+def test_a_flag_without_its_value_does_not_expose_the_key_after_it():
+    with pytest.raises(ValueError, match=r"one value: --api\.access_log") as refusal:
+        load_config(None, ["--api.access_log", "--api.api_key", KEY])
+    assert KEY not in str(refusal.value)
+
+
 def test_a_program_may_say_that_there_is_no_key():
     assert Drama3ServerConfig(api={"api_key": None}).api.api_key is None
 
