@@ -20,6 +20,8 @@ def uvicorn_config(app: ASGIApp, settings: ApiSettings, **options: Any) -> uvico
         access_log=settings.access_log,
         ws_max_size=settings.max_body_bytes,
         ws_per_message_deflate=False,
+        # Some clients answer pings only while they read. Sessions have time-outs of their own.
+        ws_ping_timeout=None,
         **options,
     )
 
