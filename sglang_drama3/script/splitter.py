@@ -27,7 +27,7 @@ def split_script(
     opening, *rest = SPEAKER_TAG.split(text)
     if not rest:
         return _split_turn(opening, max_bytes, language)
-    if not is_blank(opening) and not has_words(opening):
+    if not is_blank(opening) and not _holds(opening, b"w"):
         opening, rest[1] = "", opening + rest[1]  # a cue before the first tag
     chunks: list[list[str]] = []
     size, speakers = 0, set[int]()
@@ -53,11 +53,6 @@ def partition(text: str, max_bytes: int, language: str | None = None) -> list[st
     return list(_pack((part.text for part in parts), max_bytes))
 
 
-def has_words(text: str) -> bool:
-    """Whether there is a letter or a digit outside the cues, hints and tags."""
-    return _holds(text, b"w")
-
-
 def byte_length(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))
 
@@ -67,6 +62,7 @@ def __getattr__(name: str) -> Any:
 
 
 def _holds(text: str, kinds: bytes) -> bool:
+    """Whether any character is of one of these kinds, as `tape` lists them."""
     tape = Tape()
     for start in range(0, len(text), _PEEK_CHARS):
         tape.add(text[start : start + _PEEK_CHARS], start + _PEEK_CHARS >= len(text))

@@ -9,7 +9,7 @@ import regex
 
 from sglang_drama3.prompt.text import SPEAKER_TAG
 from sglang_drama3.script import splitter
-from sglang_drama3.script.splitter import has_words, partition, split_script
+from sglang_drama3.script.splitter import partition, split_script
 from tests.script.texts import HOSTILE, noise, prose
 
 PHONEMES = "<|phoneme_start|>SH IH0 V AO1 N<|phoneme_end|>"
@@ -114,7 +114,7 @@ def test_no_chunk_is_without_words(marks):
     text = f"{marks}\n\nThe first line is here.\n\n{marks}\n\nThe second one too. {marks}"
     for max_bytes in range(24, 60):
         chunks = chunks_of(text, max_bytes)
-        assert all(map(has_words, chunks)), chunks
+        assert all(re.search(r"\w", chunk) for chunk in chunks), chunks
         assert re.findall(r"\w+", " ".join(chunks)) == re.findall(r"\w+", text)
 
 
