@@ -163,7 +163,7 @@ def test_a_cast_is_bound_by_speaker_in_every_form(studio):
 
     def dialogue(anna, speakers=(0, 1), stream=False):
         cast = [anna | {"speaker": speakers[0]}, inline(ben, speaker=speakers[1])]
-        reply = unguarded(studio, text, references=cast, max_new_tokens=8, stream=stream)
+        reply = unguarded(studio, text, references=cast, max_new_tokens=24, stream=stream)
         return reply.codes.tolist()
 
     stored = dialogue({"voice": "anna"})
