@@ -96,16 +96,16 @@ class SilenceGuard:
         frames that were not let out are to be dropped.
         """
         signal = samples.reshape(frames, -1).astype(np.float32)
-        powers = (np.vecdot(signal, signal) / signal.shape[1]).tolist()
+        energies, size = np.vecdot(signal, signal).tolist(), signal.shape[1]
         codes = codes or range(self.sampled, self.sampled + frames)
-        loud = self._pause_start is None and min(powers) >= self._silent_power
+        loud = self._pause_start is None and min(energies) / size >= self._silent_power
         if loud and not self._voiced.may_hum_within(frames):
             self._voiced.extend(codes, self.sampled)
             self.sampled += frames
             return frames, None
         released = 0
-        for frame in zip(powers, codes, strict=True):
-            count, verdict = self._frame(*frame)
+        for energy, code in zip(energies, codes, strict=True):
+            count, verdict = self._frame(energy / size, code)
             released += count
             if verdict is None and self._pause_start is None and self._voiced.may_hum_within(0):
                 verdict = self._start_hum()

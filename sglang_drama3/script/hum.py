@@ -14,6 +14,7 @@ class Voiced:
         self._window, self._few = window, few
         self._codes: list[int] = []
         self._positions: list[int] = []
+        self._clear_until = window - 1  # no window that ends by this frame can hum
 
     def __len__(self) -> int:
         return len(self._codes)
@@ -24,11 +25,17 @@ class Voiced:
 
     def truncate(self, frames: int) -> None:
         del self._codes[frames:], self._positions[frames:]
+        self._clear_until = self._window - 1
 
     def may_hum_within(self, frames: int) -> bool:
         """Whether the window could have few codes after up to so many more frames."""
-        start = len(self._codes) + frames - self._window
-        return start >= 0 and len(set(self._codes[start:])) <= self._few
+        end = len(self._codes) + frames
+        if end <= self._clear_until:
+            return False
+        surplus = len(set(self._codes[end - self._window :])) - self._few
+        if surplus > 0:  # each further frame pushes at most one code out
+            self._clear_until = end + surplus - 1
+        return surplus <= 0
 
     def hum(self) -> tuple[int, int, frozenset[int]]:
         """The audible frames before the window's hum, its position, and its codes.
