@@ -48,7 +48,7 @@ def wait_until(condition, timeout_s=60):
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still not true after {timeout_s} s"
-        time.sleep(0.1)
+        time.sleep(0.02)
     return value
 
 

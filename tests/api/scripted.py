@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import socket
 import threading
-import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +14,7 @@ from sglang_drama3.api.http.server import uvicorn_config
 from sglang_drama3.api.settings import ApiSettings
 from sglang_drama3.errors import BackendError
 from sglang_drama3.takes import AudioPacket, TakeEnd
+from tests.servers import wait_until
 
 RATE, FRAME, PITCH = 44100, 2048, 440.0
 MODEL_NAME = "scripted"
@@ -113,10 +113,3 @@ def serve_scripted(folder, store, **settings):
         server.uvicorn.should_exit = True
         thread.join()
         server.listener.close()
-
-
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
