@@ -33,14 +33,16 @@ class Playback:
 
     __slots__ = ("_runs_out", "first_audio_s", "seconds", "since", "underruns", "worst_gap_s")
 
-    def __init__(self, since: float) -> None:
+    def __init__(self, since: float, ahead_s: float = 0.0) -> None:
+        """With `ahead_s` of earlier audio still to play, it does not wait for a first packet."""
         self.since, self.seconds = since, 0.0
         self.first_audio_s: float | None = None
-        self.underruns, self.worst_gap_s, self._runs_out = 0, 0.0, 0.0
+        self.underruns, self.worst_gap_s = 0, 0.0
+        self._runs_out = perf_counter() + ahead_s if ahead_s else 0.0
 
     def hear(self, seconds: float) -> None:
         now = perf_counter()
-        if self.first_audio_s is None:
+        if not self._runs_out:
             self.first_audio_s = now - self.since
         elif now > self._runs_out:
             self.underruns += 1
@@ -93,6 +95,7 @@ class Metrics:
             self._guard.labels(event.kind, event.action).inc()
         if live and playback.first_audio_s is not None:
             self._first_audio.observe(playback.first_audio_s)
+        if live and playback.seconds:
             self._worst_gap.observe(playback.worst_gap_s)
             self._underruns.inc(playback.underruns)
         if outcome.finish_reason and playback.seconds:

@@ -108,11 +108,16 @@ class Service:
         write: Callable[[Samples], Awaitable[None]],
         since: float,
         live: bool,
+        ahead_s: float = 0.0,
     ) -> None:
-        """Hands each packet to `write`. However that ends, the outcome is kept and counted."""
+        """Hands each packet to `write`. However that ends, the outcome is kept and counted.
+
+        `ahead_s` is the earlier audio that the listener has yet to play.
+        """
         if performance.slots > (limit := self.settings.max_requests):
             raise RequestError("parallel_chunks", f"must be at most {limit}, this server's limit")
-        playback, samples_per_second = Playback(since), output.source_rate * output.speed
+        playback, samples_per_second = Playback(since, ahead_s), output.source_rate * output.speed
+        performance.follow(ahead_s)
         performance.play_at(output.speed)
         with self._hold(performance.slots - 1):  # the request has a place already
             try:

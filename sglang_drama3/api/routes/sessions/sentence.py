@@ -71,9 +71,10 @@ class Sentence:
     async def _play(
         self, performance: Performance, write: Callable[[Samples], Awaitable[None]]
     ) -> None:
-        live = self._speech.stream
-        performance.follow(self._listener.ahead_s)
-        await self._service.play(self.id, performance, self._output, write, self._since, live)
+        live, ahead_s = self._speech.stream, self._listener.ahead_s
+        await self._service.play(
+            self.id, performance, self._output, write, self._since, live, ahead_s
+        )
 
     def _count(self, samples: int) -> None:
         seconds = samples / (self._output.source_rate * self._output.speed)

@@ -8,6 +8,7 @@ import pytest
 from websockets.sync.client import connect
 
 from benchmarks import cancel as benchmark
+from sglang_drama3.api.metrics import Playback
 from sglang_drama3.api.routes.sessions.history import History
 from sglang_drama3.script.speech import Speech
 from tests.api.helpers import LONG_TEXT, SPEECH, codes, metric
@@ -128,6 +129,7 @@ def test_what_was_sent_of_a_first_sentence_holds_an_invented_voice(scripted, str
 
 def test_only_a_turns_first_sentence_is_urgent(scripted):
     scripted.backend.script.frames = 400  # 19 s, which the listener cannot have played yet
+    waits = metric(scripted.client, "first_audio_seconds_count")
     with session(scripted.client, stream_audio=True, silence_guard=False) as socket:
         say(socket, "One. Two.")
         send(socket, "input.text", text="Three. And")
@@ -135,6 +137,14 @@ def test_only_a_turns_first_sentence_is_urgent(scripted):
         cancel(socket)
         say(socket, "Four.")
     assert [take.ahead_s > 0 for take in scripted.backend.takes] == [False, True, False, False]
+    assert metric(scripted.client, "first_audio_seconds_count") == waits + 3
+
+
+def test_a_gap_between_two_sentences_is_an_underrun(monkeypatch):
+    monkeypatch.setattr("sglang_drama3.api.metrics.perf_counter", iter([5.0, 6.5]).__next__)
+    playback = Playback(since=5.0, ahead_s=1.0)
+    playback.hear(0.5)
+    assert (playback.first_audio_s, playback.underruns, playback.worst_gap_s) == (None, 1, 0.5)
 
 
 def test_words_that_cannot_have_been_sent_are_left_out():
