@@ -18,7 +18,7 @@ from sglang_drama3.speak.work import NARRATOR, Screenplay, SpeakError, heard, ro
 
 # Some 5 to 15 s of speech: enough to hold a voice, and short enough to keep prompts cheap.
 _AUDITION_BYTES = (80, 200)
-_AUDITIONS = 3
+_PLAIN_WORDS = "The morning was clear, and we walked down to the water to watch the boats come in."
 
 
 @dataclass(slots=True)
@@ -124,22 +124,28 @@ class Auditions:
             actor.error = f"{actor.source.path} could not be encoded: {error}"
 
     async def _hold(self, actor: Actor) -> None:
-        text = self._text(actor.role)
-        body = self._fields | {"input": text, "split_text": False}
+        body, tag = self._fields | {"split_text": False}, ""
         if isinstance(actor.source, Description):
             body["voice_description"] = actor.source.words
         elif actor.source != UNCAST:
             body["references"] = [{"voice": actor.source}]
         elif self._server.default_voice:  # which speaker 0 would get
-            body["input"] = speaker_tag(1) + text
-        number = actor.number + 1
-        path = self._kept.take_path(actor.kept_as)
-        for attempt in range(1 if "max_new_tokens" in body else _AUDITIONS):
-            body["seed"] = derived_seed(self._fields["seed"], actor.role, number, attempt)
-            take, codes = await self._dispatcher.record(body, actor.role, path)
-            if not take.cut:
+            tag = speaker_tag(1)
+        number, path = actor.number + 1, self._kept.take_path(actor.kept_as)
+        own_words = self._text(actor.role)
+        # Words that the model cannot say must cost their line, and not the whole role.
+        for attempt, text in enumerate((own_words, own_words, _PLAIN_WORDS)):
+            seed = derived_seed(self._fields["seed"], actor.role, number, attempt)
+            try:
+                request = body | {"input": tag + text, "seed": seed}
+                take, codes = await self._dispatcher.record(request, actor.role, path)
+            except TakeError:
+                if text is _PLAIN_WORDS:
+                    raise
+                continue
+            if not take.cut or "max_new_tokens" in body:
                 break
-        else:
+        if take.cut:
             name = actor.role.upper()
             say(f"warning: the audition of {name} was cut off; if the voice is poor, --recast it")
         voice = {"number": number, "text": text, "vq_codes": codes}

@@ -10,7 +10,6 @@ from sglang_drama3.speak.captions import subtitles
 from sglang_drama3.speak.console import progress, say
 from sglang_drama3.speak.layout import Layout, incomplete_path, subtitle_path
 from sglang_drama3.speak.lines import Line
-from sglang_drama3.speak.manifest import listed_files
 from sglang_drama3.speak.master import Master
 from sglang_drama3.speak.output import replacing, write_audio
 from sglang_drama3.speak.timeline import Pauses, Track
@@ -70,16 +69,16 @@ def write_tracks(
 
 
 def remove_outdated(
-    layout: Layout, files: dict[Path, list[Line]], tracks: list[Track], inputs: list[Path]
+    earlier: list[Path], layout: Layout, files: dict[Path, list[Line]], wanted: list[Path]
 ) -> None:
     """Of the last run's files, those whose chapter or line is gone, or that are now complete."""
-    current = {path.resolve() for path in (*files, *inputs, *(track.path for track in tracks))}
+    current = {path.resolve() for path in (*files, *wanted)}
     superseded = {incomplete_path(path).resolve() for path in files}
     folder = layout.stem.resolve()
-    for path in listed_files(layout.manifest):
+    for path in earlier:
         real = path.resolve()
-        gone = layout.per != "work" and real.is_relative_to(folder)
-        gone = gone and real.suffix == layout.output.suffix
-        if real not in current and (gone or real in superseded):
+        inside = layout.per != "work" and real.is_relative_to(folder)
+        ours = real in superseded or (inside and real.suffix == layout.output.suffix)
+        if ours and real not in current:
             for outdated in (path, subtitle_path(path, "srt"), subtitle_path(path, "vtt")):
                 outdated.unlink(missing_ok=True)

@@ -17,7 +17,7 @@ from sglang_drama3.speak.console import counted, duration, say
 from sglang_drama3.speak.kept import Kept
 from sglang_drama3.speak.layout import Layout
 from sglang_drama3.speak.lines import lines_of
-from sglang_drama3.speak.manifest import write_manifest
+from sglang_drama3.speak.manifest import listed_files, origin, write_manifest
 from sglang_drama3.speak.options import parse
 from sglang_drama3.speak.render import Production
 from sglang_drama3.speak.report import FAILED, report_lines, report_plan, report_script
@@ -91,8 +91,11 @@ def _produce(arguments: argparse.Namespace, screenplay: Screenplay, cast: Cast) 
             return report_lines(lines)
         with _interruptible():
             write_tracks(arguments, tracks, screenplay, titles)
-            remove_outdated(layout, files, tracks, inputs)
-            write_manifest(layout.manifest, production.facts, screenplay, lines, titles, tracks)
+            work = origin(layout.manifest, arguments.script, arguments.per)
+            wanted = inputs + [track.path for track in tracks]
+            remove_outdated(listed_files(layout.manifest, work), layout, files, wanted)
+            facts = work | production.facts
+            write_manifest(layout.manifest, facts, screenplay, lines, titles, tracks)
     where = f"{counted(len(tracks), 'file')} in {layout.stem}"
     seconds = sum(track.samples / track.rate for track in tracks)
     rendered = production.rendered - sum(bool(line.error) for line in lines)

@@ -1,5 +1,6 @@
 """What every reader makes of its file: who says what, and what is left out."""
 
+import html
 import re
 import unicodedata
 from dataclasses import dataclass, field
@@ -12,6 +13,10 @@ _PAIRED = "whisper|emphasis|soft|fast|slow|stress|forceful"
 _MARKS = re.compile(
     r"<\|phoneme_start\|>[^<]*<\|phoneme_end\|>|<\|[^|<>]*\|>|\[[^\[\]]*\]"
     rf"|</?(?:{_PAIRED}|[a-z]{{2,12}}(?:ish|ese|an|ch|ic|ai|di|eek))>"  # the last are languages
+)
+_MARKUP = re.compile(
+    r"<rt>[^<]*(?:</rt>)?|</?[A-Za-z][^<>]*>|< ?/? ?[ibu] ?>|<[\d:.]+>"
+    r"|\{\\[^{}]*\}|\{/?[ibu]\}"
 )
 
 
@@ -90,6 +95,15 @@ def shorten(text: str, width: int = 70) -> str:
 def heard(text: str) -> str:
     """The text without its cues and the model's tags."""
     return one_line(_MARKS.sub(lambda mark: " " * (mark[0][0] == "["), text))
+
+
+def without_markup(text: str) -> str:
+    """Without the HTML and override codes of subtitles and games. The model's tags stay."""
+
+    def rest(tag: re.Match[str]) -> str:
+        return tag[0] if is_model_tag(tag[0]) else " " * bool(re.match("(?i)<br", tag[0]))
+
+    return html.unescape(_MARKUP.sub(rest, text))
 
 
 def is_model_tag(text: str) -> bool:

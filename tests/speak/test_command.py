@@ -155,8 +155,14 @@ def test_a_passing_failure_is_tried_again(studio):
     assert (studio.speak(script="BEN: Hello."), len(studio.said)) == (0, 3)
 
 
-def test_a_role_with_no_voice_fails_alone(studio):
+def test_words_that_fail_cost_no_role_its_voice(studio):
     studio.failures["Hm."] = 99
+    assert studio.speak(script="DEE: Good.\nCY: Hm.\nCY: Oh.") == 1
+    assert [line["status"] for line in manifest()["lines"]] == ["ok", "failed", "ok"]
+
+
+def test_a_role_with_no_voice_fails_alone(studio):
+    studio.failures = {"Hm.": 99, "The morning": 99}
     assert studio.speak(script="BEN: Good.\nCY: Hm.") == 1
     assert "CY got no voice" in studio.messages
     assert studio.said == ["Good."]

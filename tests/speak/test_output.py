@@ -144,6 +144,8 @@ def test_a_file_for_each_id(studio):
     studio.speak(*options, script=table.replace("q1.01", "q2"), name="lines.csv")
     assert not studio.asked
     assert {path.name for path in Path("out").glob("*.*")} == {"q2.wav", names[2], "mine.wav"}
+    studio.speak(*options, script="id,speaker,text\nother,ben,Four.", name="quest2.csv")
+    assert len(list(Path("out").glob("*.*"))) == 4
 
 
 @pytest.mark.parametrize(

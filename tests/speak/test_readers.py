@@ -292,9 +292,15 @@ def test_any_way_of_saving_gives_the_same_lines(read, suffix):
         ("csv", "id,", "sep=,\nAct 1,,\n\nid,"),
         ("csv", ",ida,", " , ida , "),
         ("csv", "Mind the step.", '"Mind\nthe step.",,'),
+        ("csv", "ida,Mind the step.", "Ida.,<color=red>Mind</color>&nbsp;the <b>step.</b>"),
+        ("srt", "wet.\n", "wet." + " \n" * 20_000),
+        ("md", "## Baking", "##\xa0Baking"),
+        ("fountain", "Count again.", "Count" + " " * 50_000 + "again."),
+        ("fountain", "IDA\n(under", "\t\tIDA\n\t(under"),
         ("fountain", "DAWN\n\n", "DAWN\n"),
         ("fountain", "TOM (O.S.)", "TOM (CONT'D) ^"),
     ],
+    ids=lambda value: value[:20],
 )
 def test_ways_of_typing(read, suffix, old, new):
     assert old in SCRIPTS[suffix]

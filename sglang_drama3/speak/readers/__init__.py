@@ -50,7 +50,8 @@ def _read(
         from sglang_drama3.speak.readers import epub
 
         return checked(epub.read(data, encoding, cast), cast)
-    text = decode_text(data, encoding)
+    decoded = decode_text(data, encoding)
+    text = decoded.replace("\xa0", " ")  # from a web page; no parser takes it for a space
     opening = text[:_OPENING_CHARS]
     kind = kind or next((kind for kind, it in _OPENINGS.items() if it.match(opening)), "text")
     if kind == "text":
@@ -58,8 +59,8 @@ def _read(
     else:
         reader = importlib.import_module(f"{__name__}.{_MODULES.get(kind, kind)}")
         screenplay = checked(reader.read(text, cast, prose), cast)
-    if text.assumed:
+    if decoded.assumed:
         screenplay.notes.append(
-            f"the script was read as {text.assumed}. If --dry-run shows it garbled, set --encoding"
+            f"the script was read as {decoded.assumed}; if --dry-run garbles it, set --encoding"
         )
     return screenplay

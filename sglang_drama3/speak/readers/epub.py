@@ -15,7 +15,8 @@ from sglang_drama3.speak.screenplay import TextLine, read_lines
 from sglang_drama3.speak.work import NARRATOR, Screenplay, SpeakError, one_line
 from sglang_drama3.voices.textfile import TextFileError, decode_text
 
-_MAX_UNPACKED_BYTES = 2 << 30
+_MAX_UNPACKED_BYTES = 1 << 30
+_MAX_TEXT_BYTES = 64 << 20
 _HEADINGS = {f"h{level}" for level in range(1, 7)}
 _BLOCKS = _HEADINGS | {"p", "div", "li", "dt", "dd", "tr", "blockquote", "section", "pre", "hr"}
 _VOID = {"br", "hr", "img", "meta", "link", "col", "wbr", "input", "area", "source"}
@@ -34,6 +35,7 @@ def read(data: bytes, encoding: str | None, cast: Collection[str]) -> Screenplay
     screenplay.author = ", ".join(one_line(author) for author, _ in authors)
     contents = list(_contents(book.toc))
     parser = _Parser(screenplay, by_heading=not contents)
+    size = 0
     for identifier, linear in book.get_spine():
         item = book.get_item_with_id(identifier)
         if item is None:
@@ -43,6 +45,8 @@ def read(data: bytes, encoding: str | None, cast: Collection[str]) -> Screenplay
             screenplay.skip(len(parser.lines) + 1, "outside the reading order", name)
             continue
         content = item.get_content()
+        if (size := size + len(content)) > _MAX_TEXT_BYTES:
+            raise SpeakError("has more than 64 MiB of text")
         declared = re.match(rb"<\?xml[^>]*encoding=[\"']([\w-]+)", content)
         try:
             text = decode_text(content, encoding or (declared[1].decode() if declared else None))
@@ -60,7 +64,7 @@ def _open(data: bytes) -> epub.EpubBook:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > _MAX_UNPACKED_BYTES:
-                raise SpeakError("unpacks to more than 2 GiB")
+                raise SpeakError("unpacks to more than 1 GiB")
         return epub.read_epub(data)
     except (zipfile.BadZipFile, ValueError, OSError, RuntimeError) as error:
         raise SpeakError(f"is not a readable EPUB: {error}") from error

@@ -14,6 +14,7 @@ from sglang_drama3.speak.work import NARRATOR, Screenplay, Turn, has_speech, one
 _COMMENTS = {"commented out": r"/\*(?:(?!/\*).)*?\*/", "a note": r"\[\[(?:(?!\[\[|\n\n).)*?\]\]"}
 _TOKEN = re.compile(r"<\|\w+\|>")
 _UNDERSCORE = "\x01"  # in a token, where the parser would see the start of underlining
+_BRACKET = "\x02"  # the parser's search for notes takes quadratic time in unclosed ones
 _TITLE_KEY = re.compile(r"(?i)(title|credit|authors?|source|draft date|date|contact|copyright):")
 
 
@@ -49,7 +50,9 @@ def _source(text: str, screenplay: Screenplay) -> list[tuple[int, str]]:
     text = _TOKEN.sub(lambda token: token[0].replace("_", _UNDERSCORE), text)
     source: list[tuple[int, str]] = []
     for number, raw in enumerate(text.split("\n"), 1):
-        line = raw.replace("\0", "").rstrip()
+        line = one_line(raw.replace("\0", "")).replace("[[", _BRACKET * 2)
+        if line and raw[0].isspace():
+            line = f"    {line}"  # the title page's values may be indented
         if raw == "  " and source and source[-1][1]:
             source.append((number, raw))  # Fountain's empty line inside a speech
         elif line or ("\0" not in raw and source):
@@ -128,7 +131,7 @@ class _Reader:
 
 
 def _plain(lines: list[RichString]) -> str:
-    return one_line(" ".join(map(str, lines))).replace(_UNDERSCORE, "_")
+    return one_line(" ".join(map(str, lines))).replace(_UNDERSCORE, "_").replace(_BRACKET, "[")
 
 
 def _letters(text: str) -> str:

@@ -16,16 +16,15 @@ from sglang_drama3.speak.work import (
     Turn,
     has_speech,
     heard,
-    is_model_tag,
     one_line,
     role_key,
+    without_markup,
 )
 
 _TIME = r"(?:\d+:)?\d{1,2}:\d{1,2}[,.]\d{1,3}"
 _TIMING = re.compile(rf"\s*({_TIME})\s*-->\s*({_TIME})(?:\s.*)?")
 _MEANT_AS_TIMING = re.compile(r"\s*\d+:\d+[\d:;,. ]*(?:[-–—]+ ?>|→)|.*-->\s*\d+:\d")
 _VOICE = re.compile(r"<v(?:\.[^\s>]+)?\s+([^<>]+)>")
-_MARKUP = re.compile(r"<rt>[^<]*(?:</rt>)?|< ?/? ?[A-Za-z\d][^<>]*>|\{\\[^{}]*\}|\{/?[ibu]\}")
 _DASH = re.compile(r"^(?:[-–—]|>>) ?(?!\d)")
 _SOUND = re.compile(r"\([^()]*\)|[♪♫]")
 
@@ -76,7 +75,8 @@ def _timing_lines(lines: list[str]) -> Iterator[int]:
 
 
 def _read_srt(lines: list[str]) -> list[_Cue]:
-    events = pysubs2.SSAFile.from_string("\n".join(lines), "srt", keep_html_tags=True)
+    text = re.sub(r"\n{3,}", "\n\n", "\n".join(map(one_line, lines)))  # or it takes quadratic time
+    events = pysubs2.SSAFile.from_string(text, "srt", keep_html_tags=True)
     return [(cue.start / 1000, cue.end / 1000, cue.text.replace(r"\N", "\n")) for cue in events]
 
 
@@ -105,13 +105,9 @@ def _speeches(cue: str) -> Iterator[tuple[str, str]]:
     """Each speaker's part of a cue, with the name in its `<v>` tag or none."""
     opening, *voiced = _VOICE.split(cue)
     for name, text in zip(["", *voiced[::2]], [opening, *voiced[1::2]], strict=True):
-        text = _MARKUP.sub(
-            lambda tag: tag[0] if is_model_tag(tag[0]) else " " * ("br" in tag[0]), text
-        )
         parts: list[list[str]] = []
-        for line in filter(
-            None, map(one_line, html.unescape(text).replace(r"\h", " ").split("\n"))
-        ):
+        rows = without_markup(text).replace(r"\h", " ").split("\n")
+        for line in filter(None, map(one_line, rows)):
             label = names.LABEL.fullmatch(line)
             if not parts or _DASH.match(line) or (label and label["name"].isupper()):
                 parts.append([])

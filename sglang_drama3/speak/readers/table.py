@@ -8,7 +8,15 @@ from contextlib import suppress
 from itertools import islice
 
 from sglang_drama3.speak import names
-from sglang_drama3.speak.work import NARRATOR, Screenplay, SpeakError, Turn, has_speech, one_line
+from sglang_drama3.speak.work import (
+    NARRATOR,
+    Screenplay,
+    SpeakError,
+    Turn,
+    has_speech,
+    one_line,
+    without_markup,
+)
 
 # The first name that a header has wins, so `line` beside `text` is left alone.
 _COLUMNS = {
@@ -46,9 +54,11 @@ def read(text: str, cast: Collection[str], prose: bool) -> Screenplay:
                 f" holds {delimiter!r}"
             )
         row = {name: cells[at] for name, at in columns.items() if at < len(cells)}
+        row["text"] = one_line(without_markup(row.get("text", "")))
         role, cues = names.name_and_cues(row.get("speaker", ""))
+        role = role if role in cast else role.rstrip(".")
         cue_for = None if role in cast else names.production_cue(role)
-        if cue_for or not has_speech(row.get("text", "")):
+        if cue_for or not has_speech(row["text"]):
             screenplay.skip(number, cue_for or "no words", " ".join(cells))
             continue
         if (key := row.get("id", "")) and ids.setdefault(key, number) != number:
