@@ -50,7 +50,8 @@ def write_tracks(
         title = chapters[0][0] if arguments.per == "chapter" else screenplay.title
         tags = {"title": title, "album": screenplay.title, "artist": screenplay.author}
         track.path.parent.mkdir(parents=True, exist_ok=True)
-        write_audio(master, chapters, {name: text for name, text in tags.items() if text})
+        tags = {name: text for name, text in tags.items() if text}
+        write_audio(master, chapters, tags, arguments.bit_rate and 1000 * arguments.bit_rate)
         if arguments.subtitles != "none":
             with (
                 replacing(subtitle_path(track.path, arguments.subtitles)) as partial,

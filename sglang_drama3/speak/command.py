@@ -19,6 +19,7 @@ from sglang_drama3.speak.layout import Layout
 from sglang_drama3.speak.lines import lines_of
 from sglang_drama3.speak.manifest import listed_files, origin, write_manifest
 from sglang_drama3.speak.options import parse
+from sglang_drama3.speak.output import check_rate
 from sglang_drama3.speak.render import Production
 from sglang_drama3.speak.report import FAILED, report_lines, report_plan, report_script
 from sglang_drama3.speak.work import Screenplay, SpeakError
@@ -83,6 +84,7 @@ def _produce(arguments: argparse.Namespace, screenplay: Screenplay, cast: Cast) 
     inputs = [source.path for source in cast.values() if isinstance(source, ClipFile)]
     inputs += [Path(arguments.script)] * (arguments.script != "-")
     layout.check(files, inputs, arguments.subtitles)
+    check_rate(layout.output, arguments.sample_rate)
     kept = Kept(arguments.takes or layout.takes)
     with kept.locked():
         production = Production(arguments, screenplay, lines, cast, kept)

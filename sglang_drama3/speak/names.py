@@ -36,12 +36,17 @@ CHAPTER = re.compile(
 )
 SCENE = re.compile(rf"(?:act|scene) {_NUMBER}(?:,? scene {_NUMBER})?(?: ?[.:–—-].*)?", re.I)
 SLUG = re.compile(r"(?:INT|EXT|EST|INT\.?/EXT|I/E)\. .*")
-TRANSITION = re.compile(r"(?:[A-Z ]{3,20} TO|FADE (?:IN|UP|OUT))[:.]|FADE TO BLACK\.?")
+TRANSITION = re.compile(
+    r"(?:[A-Z ]{3,20} TO|FADE (?:IN|UP|OUT))[:.]"
+    r"|(?:FADE TO BLACK|THE END|END OF [A-Z0-9 ]{3,20}|CURTAIN|BLACKOUT)\.?"
+)
 _PRODUCTION = {
     "a sound effect": r"s?fx|f/x|sound(?: effects?| fx| cue)?|effects?|foley|atmos|ambi[ae]nce",
     "music": r"music(?: cue)?|mx|grams|jingle",
     "a production note": r"scene|setting|location|lights|lighting|lx|at rise|stage directions?",
 }
+_CUE_LINE = re.compile(r"\[([\w/ ]{2,20}?) ?(?:[:–—-][^\[\]]*)?\]|([A-Z/ ]{2,20}?)(?: [–—-]|\.) .*")
+CAST_LIST = ("characters", "cast", "cast of characters", "dramatis personae")
 
 
 def production_cue(name: str) -> str | None:
@@ -51,6 +56,12 @@ def production_cue(name: str) -> str | None:
         if re.fullmatch(rf"(?:{names})(?: ?#?\d{{1,3}})?", key):
             return reason
     return None
+
+
+def production_line(line: str) -> str | None:
+    """The same for a line with no label, such as `[SFX: Rain]` or `MUSIC - Theme`."""
+    found = _CUE_LINE.fullmatch(line)
+    return production_cue(found[1] or found[2]) if found else None
 
 
 def is_name(name: str, cast: Collection[str], uses: Counter[str]) -> bool:

@@ -98,6 +98,12 @@ def _output(parser: argparse.ArgumentParser) -> None:
         metavar="DBFS",
         help="with --loudness, the highest sample (default: %(default)s)",
     )
+    add(
+        "--bit-rate",
+        type=_number(int, 16, 320),
+        metavar="KBITS",
+        help="of MP3 (default: 128) and of M4B (default: 64)",
+    )
     add("--sample-rate", type=int, metavar="HZ", help="(default: 44100)")
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import soundfile
 
+from sglang_drama3.audio.formats import FORMATS as AUDIO_FORMATS
 from sglang_drama3.speak.master import Master
 from sglang_drama3.speak.work import SpeakError
 
@@ -19,6 +20,7 @@ FORMATS = {
     ".m4b": "MP4",
     ".m4a": "MP4",
 }
+_LOSSY = ("MP3", "MP4")
 _MOST_WAV_SAMPLES = 2**31 - 1024  # its sizes have 32 bits: 13.5 hours
 
 
@@ -35,14 +37,22 @@ def check_output(path: Path, inputs: list[Path]) -> None:
         raise SpeakError(f"-o {path}: this is one of the inputs")
 
 
-def write_audio(master: Master, chapters: list[tuple[str, int, int]], tags: dict[str, str]) -> None:
+def check_rate(path: Path, sample_rate: int | None) -> None:
+    rates = AUDIO_FORMATS["mp3"].rates
+    if sample_rate and FORMATS[path.suffix.lower()] in _LOSSY and sample_rate not in rates:
+        raise SpeakError(f"--sample-rate: {path.suffix} takes {', '.join(map(str, rates))}")
+
+
+def write_audio(
+    master: Master, chapters: list[tuple[str, int, int]], tags: dict[str, str], bit_rate: int | None
+) -> None:
     track = master.track
     kind = FORMATS[track.path.suffix.lower()]
-    if kind == "MP4":
-        from sglang_drama3.speak import m4b  # the one format that needs PyAV
+    if kind in _LOSSY:
+        from sglang_drama3.speak.lossy import Encoder  # the other formats need no PyAV
 
         with replacing(track.path) as partial:
-            m4b.write(partial, master, chapters, tags)
+            Encoder(master, kind, bit_rate).write(partial, chapters, tags)
         return
     with audio_file(track.path, track.rate, track.samples) as file:
         if kind != "WAV":  # many programs expect its samples right after a plain header

@@ -25,7 +25,9 @@ __all__ = ["NARRATOR", "Screenplay", "SpeakError", "Turn", "read_screenplay", "r
 
 # Nobody wraps text this wide, so in a block with such a line each line is a paragraph.
 _UNWRAPPED_BYTES = 200
-_STAGE_DIRECTION = re.compile(r"[*_]{0,3}\([^()]*\)[*_]{0,3}\.?")
+# In square brackets it takes a whole sentence, since `[sighs]` is a cue.
+_STAGE_DIRECTION = re.compile(r"[*_]{0,3}(?:\([^()]*\)|\[[A-Z][^\[\]]*\.\])[*_]{0,3}\.?")
+_CAST_LIST = "the list of characters"
 _FRONT_MATTER = {"title", "author", "written by", "credit", "draft date"}
 
 
@@ -57,7 +59,8 @@ def read_lines(
     is_play, reader = any(labels), _Reader(screenplay)
     unspoken = None
     for line, label in zip(lines, labels, strict=True):
-        if not (unspoken and line.indented and not line.opens and not label):
+        goes_on = unspoken and not line.opens and not label
+        if not (goes_on and (line.indented or unspoken == _CAST_LIST)):
             unspoken = reader.unspoken(line, label, cast) if is_play else None
         if unspoken:
             screenplay.skip(line.number, unspoken, line.text)
@@ -112,10 +115,14 @@ class _Reader:
             if name in ("title", "author"):
                 setattr(self._screenplay, name, label["words"])
             return "the title page"
+        if name in names.CAST_LIST and not self._named:
+            return _CAST_LIST
         if label:
             return names.production_cue(name)
+        if reason := names.production_line(line.text):
+            return reason
         awaited = self._turn.line and not self._has_words  # as a direction under a name is
-        if self._named and not awaited and _STAGE_DIRECTION.fullmatch(line.text):
+        if not awaited and _STAGE_DIRECTION.fullmatch(line.text):
             return "a stage direction"
         return None
 

@@ -196,6 +196,7 @@ def test_a_cut_line_is_listed_until_it_is_retaken(studio):
         (["--cast", "ANNA=anna.wav", "-o", "anna.wav"], "one of the inputs"),
         (["-o", "scene.txt"], "must end in"),
         (["-o", "nowhere/out.wav"], "not a folder"),
+        (["-o", "out.m4b", "--sample-rate", "40000"], ".m4b takes 8000, "),
         (["--speed", "0"], "speed"),
         (["--recast", "BEN"], "the stored voice ben"),
         (["--retake", "9"], "no speech starts there; one does on 3"),

@@ -100,20 +100,17 @@ def test_a_wav_file_too_long_for_its_header_is_rf64(studio, monkeypatch):
     assert (soundfile.info("out.wav").format, len(samples())) == ("RF64", FRAMES * FRAME)
 
 
-def test_m4b_has_chapters_and_no_seams(studio, monkeypatch):
-    monkeypatch.setattr("sglang_drama3.speak.m4b._STRETCH_S", 0.5)
-    assert book(studio) == book(studio, "-o", "out.m4b") == 0
-    with av.open("out.m4b") as container:
-        assert (container.metadata["title"], container.metadata["artist"]) == (
-            "Low Tide",
-            "R. Marsh",
-        )
-        marks = [
-            (c["metadata"]["title"], c["start"] * c["time_base"]) for c in container.chapters()
-        ]
+@pytest.mark.parametrize("name", ["out.m4b", "out.mp3"])
+def test_chapter_marks_and_no_seams(studio, monkeypatch, name):
+    monkeypatch.setattr("sglang_drama3.speak.lossy._STRETCH_S", 0.5)
+    assert book(studio) == book(studio, "-o", name, "--bit-rate", "192") == 0
+    with av.open(name) as file:
+        assert (file.metadata["title"], file.metadata["artist"]) == ("Low Tide", "R. Marsh")
+        marks = [(c["metadata"]["title"], c["start"] * c["time_base"]) for c in file.chapters()]
+        assert name != "out.mp3" or file.streams.audio[0].bit_rate == 192_000
     second = pytest.approx(manifest()["lines"][3]["start"], abs=0.002)
     assert marks == [("The quay: 1/2", 0), ("Über", second)]
-    exact, heard = samples() / 32768, decoded("out.m4b")
+    exact, heard = samples() / 32768, decoded(name)
     assert 0 <= len(heard) - len(exact) < 1024
     assert np.std(heard[: len(exact)] - exact) < 0.05 * np.std(exact)
 

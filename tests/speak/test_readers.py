@@ -182,6 +182,16 @@ def test_a_radio_play(read):
     assert ("music", "Strings, rising.") in said(read(RADIO, "txt", {"music"}))
 
 
+def test_a_stage_play(read):
+    text = (
+        "CHARACTERS:\nIDA, a carter\nTOM, her son\n\n[A yard. IDA waits.]\nIDA: Tom?\n[SFX: a gate]"
+        "\nMUSIC - low drums\nTOM:\n[sighs]\nHere.\n\nCURTAIN"
+    )
+    screenplay = read(text, "txt")
+    assert said(screenplay) == [("ida", "Tom?"), ("tom", "[sighs] Here.")]
+    assert list(skipped(screenplay)) == [1, 2, 3, 5, 7, 8, 13]
+
+
 def test_fountain(read):
     screenplay = read(FOUNTAIN, "fountain")
     assert [(turn.line, turn.role, turn.words) for turn in screenplay.turns] == [
