@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from sglang_drama3.api.key import KEY_VARIABLE, ApiKey
 from sglang_drama3.speak.dispatch import JOBS_PER_WORKER
 from sglang_drama3.speak.output import FORMATS as AUDIO_FORMATS
 from sglang_drama3.speak.readers import FORMATS
@@ -33,6 +34,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
         parser.error("--direction needs --retake, to say which line it is for")
     if arguments.voice is not None and (arguments.cast or arguments.cast_file):
         parser.error("--voice reads everything; beside --cast, write --cast NARRATOR=VOICE")
+    try:
+        arguments.api_key = ApiKey.parse(arguments.api_key) if arguments.api_key else None
+    except ValueError as error:
+        parser.error(f"--api-key or {KEY_VARIABLE} {error}")
     arguments.subtitles = arguments.subtitles or ("none" if arguments.per == "line" else "srt")
     return arguments
 
@@ -133,7 +138,7 @@ def _takes(parser: argparse.ArgumentParser) -> None:
 def _server(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
     add("--url", help=f"a server or a router (default: {DEFAULT_URL})")
-    add("--api-key", default=os.environ.get("SGLANG_DRAMA3_API_KEY"), help="the server's key")
+    add("--api-key", default=os.environ.get(KEY_VARIABLE), help="the server's key")
     add(
         "--jobs",
         type=_number(int, 1, 100_000),

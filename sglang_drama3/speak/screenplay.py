@@ -27,6 +27,7 @@ __all__ = ["NARRATOR", "Screenplay", "SpeakError", "Turn", "read_screenplay", "r
 _UNWRAPPED_BYTES = 200
 # In square brackets it takes a whole sentence, since `[sighs]` is a cue.
 _STAGE_DIRECTION = re.compile(r"[*_]{0,3}(?:\([^()]*\)|\[[A-Z][^\[\]]*\.\])[*_]{0,3}\.?")
+_LAST_CUE_HOURS = 24  # a slip in a time would fill the disk with silence
 _CAST_LIST = "the list of characters"
 _FRONT_MATTER = {"title", "author", "written by", "credit", "draft date"}
 
@@ -77,6 +78,8 @@ def read_lines(
 def checked(screenplay: Screenplay, cast: Collection[str]) -> Screenplay:
     for turn in screenplay.turns:
         _check_line(turn.words, turn.line)
+        if turn.cue and turn.cue[1] > 3600 * _LAST_CUE_HOURS:
+            raise SpeakError(f"line {turn.line}: the cue ends after {_LAST_CUE_HOURS} hours")
         if SPEAKER_TAG.search(turn.words):
             raise SpeakError(f"line {turn.line}: give the speaker's name in place of the tag")
     roles = screenplay.roles

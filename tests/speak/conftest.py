@@ -18,7 +18,7 @@ def front(checkpoint, tmp_path_factory):
 def studio(front, checkpoint, tmp_path, monkeypatch, capsys):
     """In an empty folder with the clip `anna.wav`. The server has the stored voice `ben`."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("SGLANG_DRAMA3_API_KEY", KEY)
+    monkeypatch.setenv("SGLANG_DRAMA3_API_KEY", f"{KEY}\n")  # as read from a file
     monkeypatch.setattr("sglang_drama3.speak.dispatch._FIRST_PAUSE_S", 0.005)
     write_clip(tmp_path / "anna.wav", "I am Anna.", 1)
     return Studio(checkpoint, capsys).use(front)

@@ -332,6 +332,7 @@ def test_a_guessed_encoding_is_named_and_can_be_set(read):
     [
         ("srt", SRT.replace("05,000 -->", "05,000 ->"), "line 7: write the times as"),
         ("srt", SRT.replace("01:06", "01:04"), "line 7: the cue does not end after"),
+        ("srt", SRT.replace("00:01:06", "90:01:06"), "line 7: the cue ends after 24 hours"),
         ("srt", "Just words.", "has no times"),
         ("csv", "m_01,ida,Hello.", "line 1: there is no header"),
         ("csv", CSV.replace("Mind the", "Mind, the"), "line 2: has more cells"),
