@@ -19,10 +19,12 @@ __all__ = [
     "is_msgpack",
     "parse_msgpack",
     "parse_object",
+    "read_msgpack",
     "read_object",
 ]
 
 _SMALL_BODY_BYTES = 256 << 10  # never refused for the sake of others; `max_requests` bounds these
+_INLINE_JSON_BYTES, _INLINE_MSGPACK_BYTES = 1 << 20, 16 << 10
 _MIN_BYTES_PER_S = 1024  # or a byte a minute would hold a request's place for ever
 
 
@@ -85,8 +87,18 @@ async def read_object(request: Request, wait_turn: Callable[[], Awaitable[None]]
     raw = b"".join([part async for part in request.stream() if part])
     await wait_turn()
     if is_msgpack(request):
-        return parse_msgpack(raw)
-    return parse_object(raw, request.headers.get("content-type", ""))
+        return await read_msgpack(raw)
+    content_type = request.headers.get("content-type", "")
+    if len(raw) > _INLINE_JSON_BYTES:
+        return await asyncio.to_thread(parse_object, raw, content_type)
+    return parse_object(raw, content_type)
+
+
+async def read_msgpack(raw: bytes) -> dict[str, Any]:
+    """Its values are counted in Python, which in a thread lets running streams have turns."""
+    if len(raw) > _INLINE_MSGPACK_BYTES:
+        return await asyncio.to_thread(parse_msgpack, raw)
+    return parse_msgpack(raw)
 
 
 def is_msgpack(request: Request) -> bool:

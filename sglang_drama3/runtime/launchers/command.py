@@ -95,11 +95,8 @@ def load_config(path: str | Path | None, dotted: list[str]) -> Drama3ServerConfi
         pairs = manager.parse_extra_args(dotted)
     except ValueError:  # it repeats the word that is left over, which may be a key
         flags = ", ".join(word.partition("=")[0] for word in dotted if word.startswith("--"))
-        raise ValueError(
-            f"each of these flags takes exactly one value: {flags}"
-            if flags
-            else "a value follows no flag"
-        ) from None
+        problem = f"each of these flags takes exactly one value: {flags}"
+        raise ValueError(problem if flags else "a value follows no flag") from None
     return manager.merge_config(pairs)
 
 
