@@ -1,7 +1,8 @@
 """Fish's protocol, message by message. tests/clients runs its real clients."""
 
-import contextlib
+import asyncio
 
+import aiohttp
 import msgpack
 import numpy as np
 import pytest
@@ -215,11 +216,16 @@ def test_closing_the_socket_aborts_even_after_stop(client):
     assert metric(client, "requests_total", finish_reason="cancelled") == before + 1
 
 
-def test_a_quiet_socket_outlasts_the_readers_timeout(start):
-    with live(start(reader_timeout_s=0.05).client) as socket:
-        with contextlib.suppress(TimeoutError):
-            socket.recv(0.3)
-        assert turn(socket, LINE, format="pcm") == tone(24).tobytes()
+async def test_a_pooled_socket_stays_open_though_it_neither_sends_nor_answers_pings(start):
+    server = start(reader_timeout_s=0.5)
+    config = server.uvicorn.config
+    config.ws_ping_interval /= 100
+    config.ws_ping_timeout = config.ws_ping_timeout and config.ws_ping_timeout / 100
+    async with aiohttp.ClientSession() as client:
+        socket = await client.ws_connect(f"{server.url}/v1/tts/live")
+        await asyncio.sleep(1)  # aiohttp, which LiveKit uses, answers only while it reads
+        await socket.send_bytes(msgpack.packb({"event": "start", "request": {"text": "Hi. Go."}}))
+        assert msgpack.unpackb(await socket.receive_bytes())["event"] == "audio"
 
 
 @pytest.mark.parametrize(
