@@ -7,7 +7,7 @@ import msgpack
 from fastapi import FastAPI, Request, WebSocket
 from starlette.responses import Response
 
-from sglang_drama3.api.http.body import is_msgpack, parse_msgpack
+from sglang_drama3.api.http.body import is_msgpack, read_msgpack
 from sglang_drama3.api.http.failures import Failure
 from sglang_drama3.api.http.replies import Handled
 from sglang_drama3.api.requests import fish
@@ -55,7 +55,7 @@ class _FishSession(Session):
     async def take(self, message: str | bytes) -> None:
         if not isinstance(message, bytes):
             raise RequestError("body", "messages must be binary frames of MessagePack")
-        fields = parse_msgpack(message)
+        fields = await read_msgpack(message)
         event = fields.get("event")
         if event not in ("start", "text", "flush", "stop"):
             raise RequestError("event", "must be start, text, flush or stop")
