@@ -100,8 +100,14 @@ class VoiceFolder:
         try:
             transcript, data = self._transcript(clip), clip.read_bytes()
             self._encoder.check(data, clip.name)
-            facts = int(clip.stat().st_mtime), {}, files.fingerprint(data, transcript)
-            return VoiceInfo(clip.stem, str(transcript), False, *facts, transcript.assumed)
+            return VoiceInfo(
+                clip.stem,
+                str(transcript),
+                uploaded=False,
+                created_at=int(clip.stat().st_mtime),
+                fingerprint=files.fingerprint(data, transcript),
+                assumed_encoding=transcript.assumed,
+            )
         except (VoiceFileError, RequestError, OSError) as error:
             logger.warning("The voice %s is left out: %s", clip, error)
             return None

@@ -100,7 +100,8 @@ async def _upload(
         raise RequestError(_FILE, "is required, as a file; or send a take_id")
     if not wanted.consent:
         raise RequestError("consent", "is required")
-    details = wanted.notes() | {"file_size": len(file.data), "mime_type": file.media_type}
+    details = wanted.notes()
+    details.update(file_size=len(file.data), mime_type=file.media_type)
     return await service.voices.upload(wanted.name, file.data, wanted.transcript(), details)
 
 
