@@ -9,7 +9,6 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Mapping
-from itertools import islice, tee
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sglang.srt.managers.schedule_batch import FINISH_ABORT, NextBatchPlan, Req, ScheduleBatch
@@ -21,9 +20,10 @@ from sglang_omni.scheduling.omni_scheduler import OmniScheduler
 from sglang_drama3.engine.plan import StepPlan
 from sglang_drama3.errors import OverloadedError, RequestError
 from sglang_drama3.runtime.kvcache.radix import RowHasher
-from sglang_drama3.runtime.scheduling.admission import AdmissionPolicy, Candidate
+from sglang_drama3.runtime.scheduling.admission import AdmissionPolicy
 from sglang_drama3.runtime.scheduling.counts import Counts
 from sglang_drama3.runtime.scheduling.forecast import Forecast
+from sglang_drama3.runtime.scheduling.intake import Intake, rows_left
 from sglang_drama3.runtime.scheduling.lanes import LanePolicy, Lanes
 from sglang_drama3.runtime.scheduling.outlet import Outlet
 from sglang_drama3.runtime.scheduling.pacing import Pacer, PacketPolicy
@@ -66,7 +66,7 @@ class EngineScheduler(OmniScheduler):
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._engine, self._capacity, self._frame_s = engine, engine.capacity, frame_s
-        self._packets, self._admission, self._clock = packets, admission, clock
+        self._packets, self._clock = packets, clock
         self._lanes = Lanes(lanes or LanePolicy(), engine.capacity.max_running, frame_s)
         self._max_takes = engine.capacity.max_running + max_queued
         self._hasher = RowHasher(1 + engine.config.codebooks)
@@ -81,6 +81,7 @@ class EngineScheduler(OmniScheduler):
         arguments = scheduler_arguments(engine.capacity, engine.config.vocab_size)
         super().__init__(**arguments, enable_overlap=True)
         self._planner = Planner(self.tree_cache, self._takes)
+        self._intake = Intake(admission, self._lanes, self.tree_cache, engine.capacity)
 
     def init_parallel_state(self, tp_worker: Any) -> None:
         """One process, so no process group."""
@@ -267,7 +268,9 @@ class EngineScheduler(OmniScheduler):
     def _admit(self, running_batch: ScheduleBatch) -> NextBatchPlan:
         running = self._running(running_batch)
         self._retract_unfinishable_prompt(len(running))
-        group, victims = self._next_group(running)
+        group, victims = self._intake.next_group(
+            running, self.chunked_req, self._clock(), self._step_s
+        )
         if not group and self.chunked_req is None:
             return NextBatchPlan(batch_to_run=None, running_batch=running_batch)
         self._yield(victims, running_batch)
@@ -276,7 +279,8 @@ class EngineScheduler(OmniScheduler):
             running_batch.batch_is_full = False
         self.waiting_queue = [take.req for take in group]
         # SGLang counts decode rows against the prompt rows.
-        self.chunked_prefill_size = self._prompt_rows() + len(running_batch.reqs)
+        prompt_rows = self._intake.prompt_rows(self._takes.values(), self.chunked_req)
+        self.chunked_prefill_size = prompt_rows + len(running_batch.reqs)
         plan = super().get_new_batch_prefill(running_batch)
         left, self.waiting_queue = self.waiting_queue, []
         for take in group:
@@ -306,62 +310,10 @@ class EngineScheduler(OmniScheduler):
         free = self.token_to_kv_pool_allocator.available_size()
         return int(free + self.tree_cache.evictable_size() - needed)
 
-    def _prompt_rows(self) -> int:
-        """The most that the next step may read. A lone seeded take stops at each cache point.
-
-        On a GPU a step's size decides its rounding. This way a miss ends with the same steps as a
-        hit, and samples the same take.
-        """
-        most = self._capacity.max_prompt_rows
-        if len(self._takes) != 1 or self.tree_cache.disable:
-            return most
-        (take,) = self._takes.values()
-        if not take.request.sampling.seeded:
-            return most
-        req, points = take.req, take.request.prompt.cache_points
-        start = self.tree_cache.cached_rows(req) if self.chunked_req is None else req.prefix_len
-        return min([most, *(point - start for point in points if point > start)])
-
-    def _next_group(self, running: list[Take]) -> tuple[list[Take], list[Take]]:
-        """The takes that start in this step, and those that must yield their slots for it."""
-        chunked, now = self.chunked_req, self._clock()
-        free = self.req_to_token_pool.available_size()
-        most = self._capacity.max_prefills - bool(chunked)
-        rows = self._capacity.max_prompt_rows - (_rows_left(chunked) if chunked else 0)
-        if not self._lanes or most < 1 or rows < 1:
-            return [], []
-        lineup = self._lanes.lineup(running, free, most, now, self._step_s)
-        places = min(free + len(lineup.victims), most)
-        if places < 1:
-            return [], []
-        asked, waiting = tee(lineup.takes)
-        group = self._admission.group(map(self._candidate, asked), places, rows)
-        seen = list(islice(waiting, 1 + max(group.chosen + group.twins)))
-        takes = [seen[index] for index in group.chosen]
-        if not (chunked or lineup.due or group.full or self._held_enough(takes, running, now)):
-            return [], []
-        for index in group.twins:  # or they would force a step of their own at once
-            seen[index].held_since = now
-        return takes, lineup.victims[: max(0, len(takes) - free)]
-
-    def _held_enough(self, group: list[Take], running: list[Take], now: float) -> bool:
-        """A live take waits only for the sake of other live ones."""
-        live = sum(take.live for take in running)
-        holds = self._admission.hold_s(len(running)), self._admission.hold_s(live)
-        return any(now - take.held_since >= holds[take.live] for take in group)
-
-    def _candidate(self, take: Take) -> Candidate:
-        req = take.req
-        cached = self.tree_cache.cached_rows(req)
-        points = () if self.tree_cache.disable else take.request.prompt.cache_points
-        point = next((n for n in points if n - cached >= self._admission.twin_rows), None)
-        prefix = None if point is None else req.origin_input_ids[:point].tobytes()
-        return Candidate(req.seqlen - cached, prefix)
-
     def _retract_unfinishable_prompt(self, running: int) -> None:
         """SGLang runs a started prompt's next prefill even when decoding has used up the pages."""
         req = self.chunked_req
-        if req is not None and self._spare_pages(_rows_left(req) + running) <= 0:
+        if req is not None and self._spare_pages(rows_left(req) + running) <= 0:
             self._free(req)
             req.reset_for_retract()
             self._add_request_to_queue(req)
@@ -424,7 +376,3 @@ class EngineScheduler(OmniScheduler):
             **{f"{name}_total": count for name, count in self._outlet.counts.items()},
             **self._counts.stats(),
         }
-
-
-def _rows_left(req: Req) -> int:
-    return req.seqlen - req.prefix_len
