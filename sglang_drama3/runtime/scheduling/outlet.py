@@ -93,4 +93,6 @@ def _due(take: Take, now: float) -> float:
 def _message(take: Take, codes: Codes, metadata: dict[str, Any]) -> OutgoingMessage:
     # Only a tensor may cross to another process.
     data = torch.from_numpy(codes.copy())
-    return OutgoingMessage(take.id, "stream", data, wire.VOCODER_STAGE, metadata)
+    return OutgoingMessage(
+        take.id, "stream", data, wire.VOCODER_STAGE, metadata | {"bulk": not take.live}
+    )

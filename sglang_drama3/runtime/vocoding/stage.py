@@ -2,10 +2,10 @@
 
 import contextlib
 import gc
-import math
 import queue
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,6 +24,11 @@ if TYPE_CHECKING:
 _GATHER_S = 0.002  # the longest wait for the rest of a step's packets, which an abort may drop
 _REMEMBERED_ABORTS = 1024
 _DECODE_SLACK_S = 0.5  # given codes must not go before the packets of listeners about to run dry
+_BULK_SLACK_S = 1.0  # given codes queue with the packets of bulk takes
+# The engine has first call on the GPU, so under load the queue here is seconds long. However late
+# bulk is, it stays behind the live packets that are due within this time.
+_LIVE_FIRST_S = 0.5
+_URGENT_S = 0.15  # a call for a packet that is due so soon is not filled up with bulk
 
 
 class _Packet(NamedTuple):
@@ -38,18 +43,33 @@ class _Stream:
     packets: deque[_Packet] = field(default_factory=deque)
     handle: int | None = None  # the decoder's
     end: StagePayload | None = None
+    bulk: bool = False
+    yielded: bool = False  # a release is among its packets, and a live take may need the handle
+
+    def urgency(self, now: float) -> tuple[float, bool, float]:
+        due = self.packets[0].due
+        return max(due, now + _LIVE_FIRST_S) if self.bulk else due, not self.yielded, due
 
 
 class VocoderScheduler:
     """Implements SGLang-Omni's `StageScheduler`. All state belongs to the thread in `start`."""
 
     def __init__(
-        self, decoder: "StreamDecoder", encoder: "Encoder", max_streams: int, max_call_frames: int
+        self,
+        decoder: "StreamDecoder",
+        encoder: "Encoder",
+        max_streams: int,
+        max_call_frames: int,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.inbox: queue.Queue[IncomingMessage] = queue.Queue()
         self.outbox: queue.Queue[OutgoingMessage] = queue.Queue()
         self._decoder, self._clips = decoder, ClipQueue(encoder, self.outbox)
         self._max_streams, self._max_call_frames = max_streams, max_call_frames
+        self._clock = clock
+        # Of the decoder's streams, those that bulk leaves free: by default, all beyond the slots.
+        self._kept_for_live = (max_streams + 7) // 9
+        self._passed_over_bulk = False  # in the last call
         self._streams: dict[str, _Stream] = {}
         self._ready: dict[str, _Stream] = {}  # those with packets
         # The stage drops late messages too, but forgets aborted ids in no particular order.
@@ -123,6 +143,8 @@ class VocoderScheduler:
             self._more_coming = data.metadata.get("more", False)
             marks = data.metadata.get("lead_in", False), data.metadata.get("release", False)
             stream.packets.append(_Packet(data.data.numpy(), data.metadata["due"], *marks))
+            stream.bulk = data.metadata.get("bulk", False)
+            stream.yielded |= stream.packets[-1].release
             self._settle(request_id)
         elif message.type == "new_request" and "codes" in data.request.params:
             self._open_decode(request_id, data)
@@ -137,10 +159,11 @@ class VocoderScheduler:
             self._clips.drop(request_id)
 
     def _open_decode(self, request_id: str, payload: StagePayload) -> None:
-        """Given codes are a stream whose packets have all come. Bulk takes what room is left."""
+        """Given codes are a stream whose packets have all come."""
         codes, lead_in, lane = wire.unpack_decode(payload.request.params)
-        due = time.monotonic() + _DECODE_SLACK_S if lane == "live" else math.inf
-        stream = self._ready[request_id] = self._streams[request_id] = _Stream(end=payload)
+        stream = _Stream(end=payload, bulk=lane == "bulk")
+        self._ready[request_id] = self._streams[request_id] = stream
+        due = self._clock() + (_BULK_SLACK_S if stream.bulk else _DECODE_SLACK_S)
         if lead_in is not None and lead_in.size:
             stream.packets.append(_Packet(lead_in, due, lead_in=True))
         stream.packets.append(_Packet(codes, due))
@@ -148,15 +171,23 @@ class VocoderScheduler:
     def _next_batch(self) -> list[tuple[str, _Packet]]:
         """The most urgent packets, one a stream. A stream waits if the decoder has no room."""
         batch: list[tuple[str, _Packet]] = []
-        room = self._max_call_frames
+        now, frames, urgent = self._clock(), 0, False
+        # A live packet may come at any time, and must then wait for this call.
+        listeners = not all(stream.bulk for stream in self._streams.values())
+        bulk_frames = -(-self._max_call_frames // 2) if listeners else self._max_call_frames
+        owed, self._passed_over_bulk = self._passed_over_bulk, False
         for request_id, stream in sorted(
-            self._ready.items(), key=lambda item: item[1].packets[0].due
+            self._ready.items(), key=lambda item: item[1].urgency(now)
         ):
+            if stream.bulk and urgent and not owed:
+                self._passed_over_bulk = True
+                break
             if stream.handle is None:
-                if not self._free_handles:
+                if self._free_handles <= stream.bulk * self._kept_for_live:
                     continue
                 stream.handle = self._decoder.open()
             packet = stream.packets[0]
+            room = (bulk_frames if stream.bulk else self._max_call_frames) - frames
             if batch and packet.codes.shape[1] > room:
                 break
             stream.packets.popleft()
@@ -164,7 +195,8 @@ class VocoderScheduler:
                 stream.packets.appendleft(packet._replace(codes=packet.codes[:, room:]))
                 packet = packet._replace(codes=packet.codes[:, :room])
             batch.append((request_id, packet))
-            room -= packet.codes.shape[1]
+            frames += packet.codes.shape[1]
+            urgent |= not stream.bulk and packet.due < now + _URGENT_S
         return batch
 
     def _decode(self, batch: list[tuple[str, _Packet]]) -> None:
@@ -191,6 +223,7 @@ class VocoderScheduler:
         stream = self._streams[request_id]
         while stream.packets and stream.packets[0].release:
             stream.packets.popleft()
+            stream.yielded = False
             self._release(stream)
         if stream.packets:
             return
