@@ -11,6 +11,7 @@ import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
+from sglang_drama3.audio.resampling import resample
 from sglang_drama3.errors import RequestError
 
 if TYPE_CHECKING:
@@ -51,8 +52,7 @@ def decode(
         loudest = average.loudest
         clips = _mono_clips(data, field, max_seconds, lambda planes: _channel(planes, loudest))
     _check_level([clip for _, clip in clips], field)
-    samples = _joined([_resample(clip, rate, sample_rate) for rate, clip in clips])
-    return np.clip(samples, -1.0, 1.0, out=samples)
+    return _joined([resample(clip, rate, sample_rate) for rate, clip in clips])
 
 
 class _Average:
@@ -220,14 +220,6 @@ def _planes(frame: "av.AudioFrame", channels: int) -> _Samples:
 
 def _joined(parts: list[_Samples]) -> _Samples:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
-
-def _resample(samples: _Samples, source_rate: int, rate: int) -> _Samples:
-    if source_rate == rate:
-        return samples
-    import soxr
-
-    return soxr.resample(samples, source_rate, rate)
 
 
 def _check_layout(rate: int, channels: int, field: str) -> None:
