@@ -6,7 +6,6 @@ from fractions import Fraction
 from functools import cache
 
 import numpy as np
-import soxr
 from numpy.typing import NDArray
 
 Samples = NDArray[np.int16]
@@ -76,6 +75,8 @@ class Resampler:
     """
 
     def __init__(self, source_rate: int, rate: int) -> None:
+        import soxr
+
         # Float, because soxr dithers 16-bit output, and a seeded take must repeat exactly.
         self._stream = soxr.ResampleStream(source_rate, rate, 1, dtype="float32")
         # The two grids of samples meet once in a period.
