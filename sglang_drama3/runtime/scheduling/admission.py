@@ -29,7 +29,7 @@ class AdmissionPolicy(BaseModel):
     # With at least `hold_from_streams` running, a prompt waits up to `hold_ms_per_stream` for
     # each of them, and never over `max_hold_ms`.
     hold_from_streams: int = Field(default=12, ge=1)
-    hold_ms_per_stream: float = Field(default=0.75, ge=0)
+    hold_ms_per_stream: float = Field(default=0.5, ge=0)
     max_hold_ms: float = Field(default=60.0, ge=0)
     # A group leaves at once when it fills this share of a step's prompt rows.
     full_share: float = Field(default=0.85, gt=0, le=1)

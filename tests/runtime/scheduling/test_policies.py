@@ -62,7 +62,7 @@ def test_a_device_slower_than_real_time_sends_small_packets_steadily():
 
 def test_the_hold_starts_under_load_and_is_bounded():
     holds = [AdmissionPolicy().hold_s(running) for running in (0, 8, 32, 1000)]
-    assert holds == [0, 0, 0.024, 0.06]
+    assert holds == [0, 0, 0.016, 0.06]
 
 
 @pytest.mark.parametrize(
