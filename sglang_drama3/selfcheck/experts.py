@@ -18,7 +18,7 @@ _FP8 = torch.float8_e4m3fn
 # A value this near the middle of two FP8 numbers may round either way. The kernels make an expert's
 # input in float32, and its inner values on the matrix unit, whose sums are coarser.
 _INPUT_TIE, _INNER_TIE = 2e-6, 1e-3
-_CLOSE = 0.01  # rows this near the rounded result spare us the exact one, which is slow
+_CLOSE = 0.005  # rows this near the rounded result spare us the exact one, which is slow
 
 
 def expert_errors(

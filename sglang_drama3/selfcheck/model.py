@@ -26,9 +26,20 @@ from sglang_drama3.selfcheck.measure import relative_errors as relative_errors
 
 # The worst relative error of any row that start-up accepts. docs/verification.md has the noise
 # that each limit stands above.
-LIMIT, MOE_LIMIT = 0.05, 0.15
-LIMITS = dict.fromkeys(reference.__all__, LIMIT) | {"moe": MOE_LIMIT, "sample": 0.0}
-STATE_LIMIT = 0.05  # of a KV page or a DeltaNet state; tables must be equal
+LIMIT, MOE_LIMIT = 0.025, 0.01
+LIMITS = {
+    "embed": 1e-6,
+    "project": 0.015,
+    "attention": LIMIT,
+    "deltanet": LIMIT,
+    "accumulate": 1e-4,
+    "moe": MOE_LIMIT,
+    "logits": 0.01,
+    "sample": 0.0,
+    "tower_input": 0.01,
+    "tower_step": 0.01,
+}
+STATE_LIMIT = 0.015  # of a KV page or a DeltaNet state; tables must be equal
 # FlashInfer rounds the experts' inner values in a way of its own, which we cannot imitate.
 _FLASHINFER_LIMIT = 0.15
 _MOST_DECODES = 20  # the reference handles them one by one

@@ -19,7 +19,15 @@ def _deltanet(u, weights, state, batch):
 
 _OPERATIONS = {name: getattr(reference, name) for name in reference.__all__}
 SOUND = SimpleNamespace(**_OPERATIONS | {"deltanet": _deltanet})
-ROUNDED = SimpleNamespace(**vars(SOUND) | rounded_operations(repeat(None)))
+_ROUNDING = rounded_operations(repeat(None))
+
+
+def _rounded_moe(stream, *args):
+    """The kernels for one row quantise nothing."""
+    return (reference.moe if stream.shape[0] == 1 else _ROUNDING["moe"])(stream, *args)
+
+
+ROUNDED = SimpleNamespace(**vars(SOUND) | _ROUNDING | {"moe": _rounded_moe})
 
 
 def spoilt(name, spoil):

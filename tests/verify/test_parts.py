@@ -12,7 +12,8 @@ from sglang_drama3.cli.main import main
 from sglang_drama3.verify import parts, takes
 from sglang_drama3.verify.codec import Finding
 from sglang_drama3.verify.logits import distance
-from tests.selfcheck.fake_ops import SHAPES, SOUND, spoilt
+from tests.selfcheck import faults
+from tests.selfcheck.fake_ops import ROUNDED, SHAPES, SOUND, spoilt
 
 
 @pytest.fixture
@@ -52,6 +53,17 @@ def test_a_fault_of_the_one_row_kernels_shows_alone(verification):
     wrong = spoilt("deltanet", lambda out, *_: -out if len(out) == 1 else out)
     failed = failures(verification(wrong).logits())
     assert failed and all("alone" in text for text in failed)
+
+
+@pytest.mark.slow
+def test_the_logits_pass_rounding_and_fail_planted_faults(verification, monkeypatch):
+    monkeypatch.setattr(parts, "FRAMES", 8)
+    run = verification(ROUNDED)
+    assert failures(run.logits()) == []
+    for fault in (faults.swapped_scale, faults.dropped_expert, faults.stale_state):
+        run._ops = fault(ROUNDED)
+        failed = " ".join(failures(run.logits()))
+        assert "token, fast path, alone" in failed and "token, fast path, batched" in failed
 
 
 @pytest.mark.slow
