@@ -222,7 +222,12 @@ class _Finder:
         if spec is not None:
             loader: Any = spec.loader
             execute = loader.exec_module
-            loader.exec_module = lambda module: (execute(module), _add_old_names(module))
+
+            def execute_and_add(module: "Any") -> None:
+                execute(module)
+                _add_old_names(module)
+
+            loader.exec_module = execute_and_add
         return spec
 
     def create_module(self, spec: "ModuleSpec") -> None:
