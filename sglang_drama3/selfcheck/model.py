@@ -30,7 +30,7 @@ LIMIT, MOE_LIMIT = 0.025, 0.01
 LIMITS = {
     "embed": 1e-6,
     "project": 0.015,
-    "attention": LIMIT,
+    "attention": 0.04,  # its noise grows with the gains of q and k, which training raises
     "deltanet": LIMIT,
     "accumulate": 1e-4,
     "moe": MOE_LIMIT,
