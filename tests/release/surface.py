@@ -71,7 +71,7 @@ def _describe(name, value):
             method = getattr(value, member, None)
             called = inspect.isroutine(method) and callable(method)
             yield f"{name}.{member}{parameters(method) if called else ''}"
-    elif not type(value).__module__.startswith("triton"):  # only device code can call device code
+    elif not type(value).__module__.startswith(("triton", "logging")):  # device code and loggers
         yield name + (parameters(value) if inspect.isfunction(value) else "")
 
 
