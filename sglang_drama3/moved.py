@@ -71,6 +71,12 @@ NAMES = {
         "GraphRunner.decode(chunks)": "packets",
         "GraphRunner.remember(chunk)": "packet",
     },
+    "codec.network": {
+        "Block.up": "resample",
+        "DecoderState": "NetworkState",
+        "Resampler.up": "linear",
+        "Upsampler": "Resampler",
+    },
     "codec.runner": {
         "EagerRunner.decode(chunks)": "packets",
         "EagerRunner.remember(chunk)": "packet",

@@ -23,8 +23,6 @@ from sglang_drama3.codec.packing import (
     over_groups,
 )
 
-DecoderState, Upsampler = NetworkState, Resampler  # their released names
-
 
 class DecoderNetwork:
     def __init__(self, weights: CodecWeights, dtype: torch.dtype) -> None:

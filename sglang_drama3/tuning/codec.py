@@ -1,7 +1,8 @@
 """Chooses the codec's tiles by timing each product alone, on weights that are not in the cache."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -29,7 +30,7 @@ _CLIP_FRAMES = 104  # the mean of the Seed-TTS references
 _COLD_BYTES = 256 << 20  # of weights that one timing goes through: more than any card's cache
 _MOST_COPIES = 24
 _REPLAYS = 7
-_NEGLIGIBLE = 0.02  # a gain under this share does not pay for one more kernel to compile at start
+_NEGLIGIBLE = 0.04  # a gain under this share does not pay for one more kernel to compile at start
 
 
 class Job(NamedTuple):
@@ -56,7 +57,7 @@ def tune_codec(folder: Path, output: Path | None = None) -> Iterator[str]:
     jobs, timer = list_jobs(weights.config), Timer()
     tiles.table.clear()
     yield f"Compiling the codec's candidates for {len(jobs)} products."
-    compile_candidates(jobs)
+    compile_tiles((job, tile) for job in jobs for tile in tiles.candidates(job.problem))
     for job in jobs:
         choose(job.problem, time_candidates(job, timer))
     check_decoder(DecoderNetwork(weights, torch.float16))
@@ -67,7 +68,7 @@ def tune_codec(folder: Path, output: Path | None = None) -> Iterator[str]:
 
 
 def list_jobs(config: CodecConfig) -> list[Job]:
-    """One for each problem that is served. A unit comes after its two convolutions."""
+    """One for each problem that is served."""
     meta = torch.device("meta")
     tensors = {name: torch.empty(size, device=meta) for name, size in tensor_shapes(config).items()}
     weights, recorder = CodecWeights(config, tensors, meta), _Recorder()
@@ -84,38 +85,39 @@ def list_jobs(config: CodecConfig) -> list[Job]:
     return list(recorder.jobs.values())
 
 
-def compile_candidates(jobs: list[Job]) -> None:
+def compile_tiles(trials: Iterable[tuple[Job, tiles.Tile]]) -> None:
     with compile_only():
-        for job in jobs:
-            run, kept = _runner(job, 1, "meta"), dict(tiles.table)
-            for tile in tiles.candidates(job.problem):
-                tiles.table[str(job.problem)] = tile
-                run()
-            tiles.table.clear()
-            tiles.table.update(kept)
+        for job, tile in trials:
+            with _trying(job.problem, tile):
+                _runner(job, 1, "meta")()
 
 
 def time_candidates(job: Job, timer: Timer) -> dict[tiles.Tile, float]:
-    """Seconds for each."""
+    """Seconds for each that the card can run."""
     copies = _copies(job)
     run, times = _runner(job, copies), {}
     for tile in tiles.candidates(job.problem):
-        tiles.table[str(job.problem)] = tile
-        try:
+        with _trying(job.problem, tile), suppress(OutOfResources):
             times[tile] = timer.seconds(run, _REPLAYS) / copies
-        except OutOfResources:
-            times[tile] = math.inf
     return times
 
 
 def choose(problem: tiles.Problem, times: dict[tiles.Tile, float]) -> None:
     """The fastest, or one nearly as fast that the same layer takes in a call of another size."""
-    tiles.table.pop(str(problem), None)
     layer = str(problem).partition("@")[0]
     taken = {tile for name, tile in tiles.table.items() if name.startswith(layer)}
     tiles.table[str(problem)] = min(
         times, key=lambda tile: times[tile] * (1 if tile in taken else 1 + _NEGLIGIBLE)
     )
+
+
+@contextmanager
+def _trying(problem: tiles.Problem, tile: tiles.Tile) -> Iterator[None]:
+    tiles.table[str(problem)] = tile
+    try:
+        yield
+    finally:
+        del tiles.table[str(problem)]
 
 
 def _copies(job: Job) -> int:
@@ -200,9 +202,8 @@ class _Recorder:
         self, wide: Conv, pointwise: Conv, x: Signal, table: Tensor, history: Any
     ) -> Signal:
         job = Job((wide, pointwise), len(x.plain) // len(table), table, True)
-        options = tiles.candidates(job.problem)
-        if tiles.UNFUSED in options:
-            self.conv(pointwise, self.conv(wide, x.snaked, table).snaked, table, residual=x.plain)
-        if options != [tiles.UNFUSED]:
+        if wide.channels in tiles.UNITS:
             self.jobs.setdefault(job.problem, job)
+        else:
+            self.conv(pointwise, self.conv(wide, x.snaked, table).snaked, table, residual=x.plain)
         return empty_outputs(pointwise, x.plain)

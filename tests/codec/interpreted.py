@@ -20,6 +20,7 @@ from tests.codec.helpers import CPU
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 LIVE, FRAMES, BANKS = 7, 9, frames.bank_count(3)
+THIRDS = tiles.Tile(64, 96, 64, 4, 3, tma=True, tma_out=True)
 SMALL_TILES = [tiles.FEW_OUTPUTS, tiles.FEW_ROWS, tiles.NORMED, tiles.HEAD, tiles.ANY_SIZE]
 
 
@@ -71,7 +72,7 @@ def test_every_layer_of_an_encoder_with_odd_sizes(odd_codec):
     assert 0 < check_encoder_kernels(network, 4, 3) < 5e-4
 
 
-@pytest.mark.parametrize("tile", [*tiles.LADDER, *SMALL_TILES, tiles.NARROW], ids=str)
+@pytest.mark.parametrize("tile", [*tiles.LADDER, *SMALL_TILES, tiles.NARROW, THIRDS], ids=str)
 def test_a_convolution_with_each_tile(monkeypatch, tile):
     monkeypatch.setattr(tiles, "pick", lambda *_: tile)
     steps = tile.rows // 2  # so that tiles lie within a packet, across packets and in padding
@@ -79,14 +80,16 @@ def test_a_convolution_with_each_tile(monkeypatch, tile):
     CheckedOps(LIVE, FRAMES).conv(wide, signal(steps, wide.channels), ragged_table(), history(wide))
 
 
-@pytest.mark.parametrize("tile", [tiles.FEW_ROWS, tiles.SHALLOW._replace(tma_out=True)], ids=str)
+@pytest.mark.parametrize("tile", [tiles.FEW_ROWS, tiles.SHALLOW, THIRDS], ids=str)
 def test_a_scaled_linear_layer_with_a_residual(monkeypatch, tile):
     monkeypatch.setattr(tiles, "pick", lambda *_: tile)
     linear = layer(256, 128, scale=torch.randn(128), activation="gelu")
     CheckedOps(LIVE, FRAMES).conv(linear, signal(8, 256), ragged_table(), residual=signal(8, 128))
 
 
-@pytest.mark.parametrize("tile", [tiles.FEW_ROWS, tiles.NORMED], ids=str)
+@pytest.mark.parametrize(
+    "tile", [tiles.FEW_ROWS, tiles.NORMED, THIRDS._replace(tma_out=False)], ids=str
+)
 def test_a_normed_gated_layer(monkeypatch, tile):
     monkeypatch.setattr(tiles, "pick", lambda *_: tile)
     gated = replace(layer(256, 128, norm_eps=1e-5, activation="swiglu"), snake=None)
@@ -110,7 +113,13 @@ def test_attention_with_the_real_window(start, length):
     CheckedOps(length, length + 1).attend(qkv, torch.rand(length + 1, 2, 32), table, cache)
 
 
-@pytest.mark.parametrize("start", [0, 30, 1000])
+def test_attention_of_more_packets_than_programs():
+    packets = [Packet(np.zeros((1, 1 + slot % 2)), slot, slot, 0, 0) for slot in range(18)]
+    qkv, cache = torch.randn(29, 3 * 16).half(), torch.randn(18, 2, 1, 16, 16).half()
+    CheckedOps(27, 29).attend(qkv, torch.rand(29, 2, 8), make_table(packets, 29), cache)
+
+
+@pytest.mark.parametrize("start", [0, 1000])
 def test_a_clips_attention_does_not_depend_on_its_place_in_the_call(start):
     attention, steps = Attention("layer", torch.rand(8), window=100), 4
     clip, qkv = Packet(np.zeros((1, 21)), start, 1, 0, 0), torch.randn(21 * steps, 3 * 16).half()

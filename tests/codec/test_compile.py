@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from drama3_kernels.codec import fast
+from drama3_kernels.codec import fast, tiles
 from drama3_kernels.launch import compile_only
 from sglang_drama3.codec.checkpoint import CodecWeights
 from sglang_drama3.codec.clip_calls import MAX_CLIPS, MAX_FRAMES
@@ -15,6 +15,7 @@ from sglang_drama3.codec.encoder_network import EncoderNetwork
 from sglang_drama3.codec.graphs import BUCKETS
 from sglang_drama3.codec.layout import tensor_shapes
 from sglang_drama3.codec.network import DecoderNetwork
+from sglang_drama3.tuning.codec import compile_tiles, list_jobs
 from tests.codec.helpers import SHARED_MEMORY, tiles_for
 from tests.kernels.compiling import resources
 
@@ -68,7 +69,8 @@ def assert_fit(kernels, capability, instruction):
         checks = {
             f"no {instruction}": sizes.get("BLOCK_M", 0) >= 64 and instruction not in ptx,
             "single-value loads": "ld.global.b16" in ptx,
-            "spills": used.spilled,
+            # Without a warp group's matrix instruction, attention keeps 56 bytes on the stack.
+            "spills": used.spilled > (64 if capability == 120 else 0),
             "too much shared memory": used.shared > SHARED_MEMORY[capability],
         }
         faults += [f"{fault}: {kernel.name} {sizes} {used}" for fault in checks if checks[fault]]
@@ -82,6 +84,23 @@ def test_kernels_fit_hopper(hopper):
 @pytest.mark.parametrize(("capability", "instruction"), [(103, "tcgen05.mma"), (120, "mma.sync")])
 def test_kernels_fit_blackwell(capability, instruction):
     assert_fit(compile_served(capability), capability, instruction)
+
+
+def test_every_candidate_tile_compiles_for_blackwell():
+    """Each once, in the first product that `tune` tries it for."""
+    with compiling(103) as kernels:
+        tried = {}
+        for job in list_jobs(CodecConfig()):
+            for tile in tiles.candidates(job.problem):
+                unit = job.problem.kind == "unit" and job.problem.channels
+                shape = tile._replace(depth=0, tma_out=False)
+                tried.setdefault((unit, shape), (job, tile))
+        compile_tiles(tried.values())
+    assert len(kernels) > 25
+    assert any(constants(kernel)["BLOCK_N"] == 256 for kernel in kernels)
+    for kernel in kernels:
+        assert kernel.metadata.shared <= SHARED_MEMORY[103], constants(kernel)
+        assert constants(kernel)["BLOCK_M"] < 64 or "tcgen05.mma" in kernel.asm["ptx"]
 
 
 def test_no_operand_is_refilled_while_wgmma_reads_it(hopper):

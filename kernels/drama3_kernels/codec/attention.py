@@ -6,7 +6,10 @@ from torch import Tensor
 
 from drama3_kernels.codec.frames import MAX_PACKET
 from drama3_kernels.codec.history import INDEX, LENGTH, SLOT, START
-from drama3_kernels.launch import launch, release, wait
+from drama3_kernels.launch import block, launch, release, wait
+
+_SHORT_CALL = 16  # frames
+_PACKETS_AT_ONCE = 16  # a program for each frame would mostly exit, and yet take the card's time
 
 
 @triton.jit
@@ -17,20 +20,38 @@ def _rotate(heads, lanes, inside, cos, sin, HALF: tl.constexpr):
     return (own.to(tl.float32) * cos + partner.to(tl.float32) * sin).to(own.dtype)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["frames"])
 def codec_attention(
-    qkv, rotation, table, cache, out,
+    qkv, rotation, table, cache, out, frames,
     HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, WINDOW: tl.constexpr, FIELDS: tl.constexpr,
-    BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_W: tl.constexpr,
+    BLOCK_F: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_W: tl.constexpr,
 ):  # fmt: skip
     """One program takes one head of a whole packet, so it alone reads and writes that ring."""
+    entries = tl.arange(0, BLOCK_F)
+    lengths = tl.load(table + entries * FIELDS + LENGTH, mask=entries < frames, other=0)
+    indices = tl.load(table + entries * FIELDS + INDEX, mask=entries < frames, other=0)
+    opens = ((lengths > 0) & (indices == 0)).to(tl.int32)
+    opened = tl.cumsum(opens)
+    first, count = tl.program_id(1), tl.sum(opens)
+    # The loop seldom repeats, and what is hoisted out of it takes registers.
+    for packet in tl.range(first, count, tl.num_programs(1), num_stages=1, disable_licm=True):
+        frame = tl.sum((opened <= packet).to(tl.int32))
+        _attend_packet(
+            qkv, rotation, table + frame * FIELDS, cache, out, frame,
+            HEADS, HEAD_DIM, WINDOW, BLOCK_T, BLOCK_D, BLOCK_W,
+        )  # fmt: skip
+
+
+@triton.jit
+def _attend_packet(
+    qkv, rotation, fields, cache, out, frame,
+    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, WINDOW: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_W: tl.constexpr,
+):  # fmt: skip
     HALF: tl.constexpr = HEAD_DIM // 2
     WIDTH: tl.constexpr = HEADS * HEAD_DIM
-    head, frame = tl.program_id(0), tl.program_id(1)
-    fields = table + frame * FIELDS
+    head = tl.program_id(0)
     length, start, slot = tl.load(fields + LENGTH), tl.load(fields + START), tl.load(fields + SLOT)
-    if (length == 0) | (tl.load(fields + INDEX) != 0):
-        return
     times, places = tl.arange(0, BLOCK_T), tl.arange(0, BLOCK_W)
     lanes = tl.arange(0, BLOCK_D)[None, :]
     frames = (frame + times)[:, None]
@@ -74,10 +95,15 @@ def codec_attention(
 def attend(qkv: Tensor, rotation: Tensor, table: Tensor, cache: Tensor) -> Tensor:
     _, _, heads, window, head_dim = cache.shape
     out = qkv.new_empty(len(qkv), heads * head_dim)
+    frames = len(table)
+    short = frames <= _SHORT_CALL
     launch(
-        codec_attention, (heads, len(table)), qkv, rotation, table, cache, out,
+        codec_attention, (heads, min(frames, _PACKETS_AT_ONCE)),
+        qkv, rotation, table, cache, out, frames,
         HEADS=heads, HEAD_DIM=head_dim, WINDOW=window, FIELDS=table.shape[1],
-        BLOCK_T=MAX_PACKET, BLOCK_D=_dot_size(head_dim), BLOCK_W=_dot_size(window), num_warps=4,
+        BLOCK_F=_SHORT_CALL if short else max(256, block(frames)),
+        BLOCK_T=_SHORT_CALL if short else MAX_PACKET,
+        BLOCK_D=_dot_size(head_dim), BLOCK_W=_dot_size(window), num_warps=4,
     )  # fmt: skip
     return out
 

@@ -59,78 +59,83 @@ def _pointwise_inputs(
     return offsets, factors, terms, shortcut
 
 
+@triton.jit
+def _finish(
+    y, inputs, plain, snaked, first_time, first_column, height,
+    OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr,
+    BIASED: tl.constexpr, SCALED: tl.constexpr, RESIDUAL: tl.constexpr,
+):  # fmt: skip
+    offsets, factors, terms, shortcut = inputs
+    WIDTH: tl.constexpr = OUTPUTS // 2 if ACTIVATION == "swiglu" else OUTPUTS
+    if BIASED:
+        y += offsets[None, :]
+    if ACTIVATION == "gelu":
+        y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
+    elif ACTIVATION == "swiglu":
+        gate, value = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
+        y = gate * tl.sigmoid(gate) * value
+        first_column = tl.multiple_of(first_column // 2, y.shape[1])
+    elif ACTIVATION == "pcm":
+        y = tl.floor((2.0 * tl.sigmoid(2.0 * y) - 1.0) * PCM_SCALE + 0.5)
+    if SCALED:
+        y *= factors[None, :]
+    if RESIDUAL:
+        y += shortcut.to(tl.float32)
+    if plain is not None:
+        _put(plain, first_time, first_column, height, y, WIDTH)
+    if snaked is not None:
+        _put(snaked, first_time, first_column, height, apply_snake(y, terms), WIDTH)
+
+
 @triton.jit(do_not_specialize=_RUN_TIME)
 def codec_conv(
-    x, x_tiles, weight, bias, scale, snake, residual, plain, snaked, history, table,
+    x, x_tiles, weight, more_weight, bias, scale, snake, residual, plain, snaked, history, table,
     savers, height, steps, dilation,
     CHANNELS: tl.constexpr, OUTPUTS: tl.constexpr, TAPS: tl.constexpr, FIELDS: tl.constexpr,
     NORM_EPS: tl.constexpr, ACTIVATION: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, MORE_N: tl.constexpr, BLOCK_K: tl.constexpr,
     ONE_FRAME: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
-    ACROSS: tl.constexpr = (OUTPUTS + BLOCK_N - 1) // BLOCK_N
+    """MORE_N is nothing or half of BLOCK_N. A tile that has it is finished in thirds."""
+    COLUMNS: tl.constexpr = BLOCK_N + MORE_N
+    ACROSS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
+    PART_N: tl.constexpr = MORE_N if MORE_N else BLOCK_N
     tile = tl.program_id(0) - savers
     if TAPS > 1:  # noqa: SIM102 (the outer test is made at compile time)
         if tile < 0:
             reach = (TAPS - 1) * dilation
             save_history(x, history, table, tl.program_id(0), steps, reach, CHANNELS, FIELDS)
             return
-    first_time, first_column = tile // ACROSS * BLOCK_M, tile % ACROSS * BLOCK_N
+    first_time, first_column = tile // ACROSS * BLOCK_M, tile % ACROSS * COLUMNS
     if tl.load(table + first_time // steps * FIELDS + LENGTH) == 0:
         return
 
     # A small tile has the registers to fetch these first, and its product hides the wait.
-    EARLY: tl.constexpr = BLOCK_M * BLOCK_N <= 64 * 64
+    EARLY: tl.constexpr = BLOCK_M * BLOCK_N <= 64 * 64 and not MORE_N
     if EARLY:
-        offsets, factors, terms, shortcut = _pointwise_inputs(
-            bias,
-            scale,
-            snake,
-            residual,
-            first_time,
-            first_column,
-            height,
-            BLOCK_M,
-            BLOCK_N,
-            OUTPUTS,
+        inputs = _pointwise_inputs(
+            bias, scale, snake, residual, first_time, first_column, height, BLOCK_M, PART_N, OUTPUTS
         )
-    y, _ = product(
-        x, x_tiles, weight, None, history, table, first_time, first_column, height, steps, dilation,
-        CHANNELS, OUTPUTS, TAPS, FIELDS, NORM_EPS, BLOCK_M, BLOCK_N, 0, BLOCK_K, ONE_FRAME, TMA,
+    y, more = product(
+        x, x_tiles, weight, more_weight, history, table,
+        first_time, first_column, height, steps, dilation, CHANNELS, OUTPUTS, TAPS, FIELDS,
+        NORM_EPS, BLOCK_M, BLOCK_N, MORE_N, BLOCK_K, ONE_FRAME, TMA,
     )  # fmt: skip
-    if not EARLY:
-        offsets, factors, terms, shortcut = _pointwise_inputs(
-            bias,
-            scale,
-            snake,
-            residual,
-            first_time,
-            first_column,
-            height,
-            BLOCK_M,
-            BLOCK_N,
-            OUTPUTS,
-        )
-
-    if bias is not None:
-        y += offsets[None, :]
-    if ACTIVATION == "gelu":
-        y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
-    elif ACTIVATION == "swiglu":
-        gate, value = tl.split(tl.reshape(y, (BLOCK_M, BLOCK_N // 2, 2)))
-        y = gate * tl.sigmoid(gate) * value
-        first_column = tile % ACROSS * (BLOCK_N // 2)
-    elif ACTIVATION == "pcm":
-        y = tl.floor((2.0 * tl.sigmoid(2.0 * y) - 1.0) * PCM_SCALE + 0.5)
-    if scale is not None:
-        y *= factors[None, :]
-    if residual is not None:
-        y += shortcut.to(tl.float32)
-    WIDTH: tl.constexpr = OUTPUTS // 2 if ACTIVATION == "swiglu" else OUTPUTS
-    if plain is not None:
-        _put(plain, first_time, first_column, height, y, WIDTH)
-    if snake is not None:
-        _put(snaked, first_time, first_column, height, apply_snake(y, terms), WIDTH)
+    if MORE_N:
+        low, high = tl.split(tl.permute(tl.reshape(y, (BLOCK_M, 2, MORE_N)), (0, 2, 1)))
+        parts = low, high, more
+    else:
+        parts = (y,)
+    for part in tl.static_range(COLUMNS // PART_N):
+        column = first_column + part * PART_N
+        if not EARLY:
+            inputs = _pointwise_inputs(
+                bias, scale, snake, residual, first_time, column, height, BLOCK_M, PART_N, OUTPUTS
+            )
+        _finish(
+            parts[part], inputs, plain, snaked, first_time, column, height,
+            OUTPUTS, ACTIVATION, bias is not None, scale is not None, residual is not None,
+        )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=_RUN_TIME)
@@ -156,11 +161,11 @@ def codec_residual_unit(
         x, x_tiles, wide, more_wide, history, table, first_time, 0, height, steps, dilation,
         CHANNELS, CHANNELS, TAPS, FIELDS, None, BLOCK_M, BLOCK_N, MORE_N, BLOCK_K, ONE_FRAME, True,
     )  # fmt: skip
-    inner += per_column(wide_bias, 0, BLOCK_N, CHANNELS)[None, :]
-    inner = apply_snake(inner, snake_terms(wide_snake, 0, BLOCK_N, CHANNELS)).to(DTYPE)
-    if MORE_N:
+    if MORE_N:  # first, since it frees the registers that the wider part needs
         more += per_column(wide_bias, BLOCK_N, MORE_N, CHANNELS)[None, :]
         more = apply_snake(more, snake_terms(wide_snake, BLOCK_N, MORE_N, CHANNELS)).to(DTYPE)
+    inner += per_column(wide_bias, 0, BLOCK_N, CHANNELS)[None, :]
+    inner = apply_snake(inner, snake_terms(wide_snake, 0, BLOCK_N, CHANNELS)).to(DTYPE)
 
     for part in tl.range(CHANNELS // MIX_N, num_stages=MIX_STAGES):
         first_column = part * MIX_N
@@ -190,17 +195,19 @@ def conv(
     programs = savers + triton.cdiv(height, tile.rows) * triton.cdiv(outputs, tile.columns)
     direct = tile.rows <= _DIRECT_FRAMES * steps if savers else layer.norm_eps is None
     x_tiles = _described(x, tile.rows, tile.depth) if tile.tma and direct else None
-    weight = _described(layer.weight, tile.columns, tile.depth) if tile.tma else layer.weight
+    first, more = tiles.widths(tile.columns)
+    weight = _described(layer.weight, first, tile.depth) if tile.tma else layer.weight
     signals: list[Any] = [residual, *(part if len(part) else None for part in out)]
     if tile.tma_out:
-        signals = [_described(signal, tile.rows, tile.columns) for signal in signals]
+        signals = [_described(signal, tile.rows, more or first) for signal in signals]
     launch(
         codec_conv, (programs,),
-        x, x_tiles, weight, layer.bias, layer.scale, layer.snake, *signals,
+        x, x_tiles, weight, _described(layer.weight, more, tile.depth),
+        layer.bias, layer.scale, layer.snake, *signals,
         history, table, savers, height, steps, layer.dilation,
         CHANNELS=layer.channels, OUTPUTS=outputs, TAPS=layer.taps, FIELDS=table.shape[1],
         NORM_EPS=layer.norm_eps, ACTIVATION=layer.activation,
-        BLOCK_M=tile.rows, BLOCK_N=tile.columns, BLOCK_K=tile.depth,
+        BLOCK_M=tile.rows, BLOCK_N=first, MORE_N=more, BLOCK_K=tile.depth,
         ONE_FRAME=steps % tile.rows == 0, TMA=tile.tma, **tile.options,
     )  # fmt: skip
     return out

@@ -33,9 +33,6 @@ class Packet(NamedTuple):
     target: int
 
 
-Chunk, MAX_CHUNK = Packet, MAX_PACKET  # their released names
-
-
 def bank_count(slots: int) -> int:
     return 1 + 2 * slots
 

@@ -107,7 +107,8 @@ def product(
     release()
     if NORM_EPS is not None:
         diagonal = tl.arange(0, BLOCK_M)[:, None] == tl.arange(0, BLOCK_M)[None, :]
-        total *= tl.rsqrt(tl.sum(tl.where(diagonal, gram, 0.0), 1) / CHANNELS + NORM_EPS)[:, None]
+        factors = tl.rsqrt(tl.sum(tl.where(diagonal, gram, 0.0), 1) / CHANNELS + NORM_EPS)[:, None]
+        total, more = total * factors, more * factors
     return total, more
 
 

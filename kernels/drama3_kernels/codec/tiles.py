@@ -46,8 +46,18 @@ class Tile(NamedTuple):
         return {"num_warps": self.warps, "num_stages": self.stages, **cap}
 
 
+class UnitTile(NamedTuple):
+    """For a whole residual unit: its wide product, and the stages of the loop that mixes it."""
+
+    product: Tile
+    mix_stages: int
+
+    @property
+    def tile(self) -> Tile:
+        return self.product._replace(tma=True, tma_out=True, mix_stages=self.mix_stages)
+
+
 _tma = partial(Tile, tma=True)
-_unit = partial(Tile, tma=True, tma_out=True)
 
 # By default a product takes the first of these that covers it in one wave, or else the last.
 LADDER = (
@@ -67,30 +77,34 @@ ANY_SIZE = Tile(64, 32, 32, 4, 3)
 UNFUSED = Tile(0, 0, 0, 0, 0)  # a residual unit as two convolutions
 
 _OTHERS = (
-    Tile(16, 16, 256, 2, 6),
+    Tile(16, 16, 256, 2, 4),
+    Tile(32, 16, 512, 4, 4),
     Tile(32, 32, 256, 4, 4),
     _tma(64, 16, 256, 4, 4),
     _tma(64, 32, 256, 4, 4),
     _tma(64, 64, 64, 4, 3),
     _tma(64, 128, 128, 4, 4),
+    _tma(64, 192, 64, 4, 3),
+    _tma(128, 192, 32, 4, 5),
     # Blackwell's matrix unit needs 128 rows for its full rate, and keeps sums out of registers.
+    _tma(128, 192, 64, 8, 5),
     _tma(128, 256, 64, 8, 4),
     _tma(256, 128, 64, 8, 4),
 )
 # By channels; the first is the default. Other units run as two convolutions.
 UNITS = {
-    64: (_unit(128, 64, 64, 4, 3, mix_stages=1), _unit(128, 32, 64, 4, 2, mix_stages=2)),
+    64: (UnitTile(Tile(128, 64, 64, 4, 3), 1), UnitTile(Tile(128, 32, 64, 4, 2), 2)),
     96: (
-        _unit(128, 32, 32, 4, 4, mix_stages=3),
-        _unit(128, 32, 32, 8, 5, mix_stages=3, registers=128),
-        _unit(64, 32, 32, 4, 4, mix_stages=2, registers=128),
-        _unit(256, 32, 32, 8, 4, mix_stages=2, registers=128),
+        UnitTile(Tile(128, 32, 32, 4, 4), 3),
+        UnitTile(Tile(128, 32, 32, 8, 5, registers=128), 3),
+        UnitTile(Tile(64, 32, 32, 4, 4, registers=128), 2),
+        UnitTile(Tile(256, 32, 32, 8, 6), 3),
     ),
-    128: (_unit(64, 64, 64, 4, 3, mix_stages=2), _unit(128, 32, 64, 4, 3, mix_stages=3)),
+    128: (UnitTile(Tile(64, 64, 64, 4, 3), 2), UnitTile(Tile(128, 32, 64, 4, 3), 3)),
     192: (
-        _unit(64, 64, 64, 4, 3, mix_stages=2),
-        _unit(128, 32, 32, 4, 5, mix_stages=2),
-        _unit(128, 64, 64, 8, 4, mix_stages=3),
+        UnitTile(Tile(64, 64, 64, 4, 3), 2),
+        UnitTile(Tile(128, 32, 32, 4, 5), 2),
+        UnitTile(Tile(128, 64, 64, 8, 4), 3),
     ),
 }
 
@@ -123,7 +137,7 @@ def pick(problem: Problem) -> Tile:
 def candidates(problem: Problem) -> list[Tile]:
     """Each fits the card's shared memory. The first is the default."""
     if problem.kind == "unit":
-        options = list(UNITS.get(problem.channels, [UNFUSED]))
+        options = [unit.tile for unit in UNITS.get(problem.channels, ())] or [UNFUSED]
     elif problem.channels % 16:
         return [ANY_SIZE]
     else:
@@ -153,6 +167,8 @@ def _default(problem: Problem) -> Tile:
 def _suits(problem: Problem, tile: Tile) -> bool:
     """Whether it is worth timing: it wastes little, and neither starves nor floods the card."""
     programs = _programs(problem, tile)
+    if problem.outputs <= HEAD.columns:
+        return tile.columns == HEAD.columns and tile.rows >= HEAD.rows
     if problem.outputs % tile.columns or (problem.kind == "normed" and tile.rows > 64):
         return False
     if tile.rows * tile.columns <= 64 * 64 and programs > 3 * _WAVE:
