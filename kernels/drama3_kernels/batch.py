@@ -15,6 +15,7 @@ SLOT_TEMPERATURE = 2  # float32 bits
 SLOT_TOP_P = 3  # float32 bits
 SLOT_TOP_K = 4  # at least 1
 SLOT_REPETITION_AWARE = 5
+SLOT_EPSILON = 6  # float32 bits; above 0 it selects reference sampling
 SLOT_WINDOW = 16  # the token at position p is in column p % WINDOW
 SLOT_ROW = 32  # the row sampled last, which the next decode step reads
 SLOT_PAGES = 64  # the KV page of each position

@@ -101,6 +101,7 @@ def write_slot(out: Words, prefill: Prefill) -> None:
     out[columns.SLOT_SEED : columns.SLOT_SEED + 2] = seed
     out.view(np.float32)[columns.SLOT_TEMPERATURE] = sampling.temperature
     out.view(np.float32)[columns.SLOT_TOP_P] = sampling.top_p
+    out.view(np.float32)[columns.SLOT_EPSILON] = sampling.epsilon_cutoff
     out[columns.SLOT_TOP_K] = sampling.top_k if 0 < sampling.top_k < 2**31 else 2**31 - 1
     out[columns.SLOT_REPETITION_AWARE] = sampling.repetition_aware
     recent = np.arange(max(0, end - columns.WINDOW), end)

@@ -22,6 +22,7 @@ def random_sampling(rng):
         top_p=rng.choice([1e-6, 0.31, 0.73, 0.9, 1.0]),
         top_k=int(rng.choice([0, 0, 1, 2, 30, 45, 2**40])),
         repetition_aware=bool(rng.random() < 0.7),
+        epsilon_cutoff=rng.choice([0.0, 0.0, 0.0, 0.0011, 0.03, 0.9]),
     )
 
 
@@ -42,7 +43,7 @@ def test_random_settings_and_logits(seed):
     token = random_logits(rng, ROWS + 3, -(-(1 + CODES) // 16) * 16)
     token[0, 1::5, 0] += 20  # these rows mostly end
     token[..., 1 + CODES :] = 1000  # the head's padding
-    windows = token[0, :, 1 : 1 + CODES].topk(3).indices.cpu().numpy() + 1
+    windows = token[0, :, : 1 + CODES].topk(3).indices.cpu().numpy()
     samplings = [random_sampling(rng) for _ in range(ROWS)]
     mine, theirs = (sampling_batch(samplings, windows, 21 + seed, 3, DEVICE) for _ in range(2))
     for codebook in (0, 1, 9):

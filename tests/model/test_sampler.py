@@ -44,15 +44,45 @@ def variation(columns, probabilities):
 def test_golden_distributions(golden):
     data = load_file(golden / "sampling.safetensors")
     cases = json.loads((golden / "sampling.json").read_bytes())["cases"]
-    cases = [case for case in cases if not case["name"].startswith("reference")]
-    assert len(cases) == 12
+    cases = [case for case in cases if not case.get("legal_columns")]
+    assert len(cases) == 14
     for case in cases:
         settings = case["temperature"], case["top_k"] or 4097, case["top_p"], case["edge"] == "keep"
-        scores, capped = survivors(data["logits"], *settings), case["top_k"] > 0
+        scores, capped = (
+            survivors(data["logits"], *settings, case.get("epsilon") or 0.0),
+            case["top_k"] > 0,
+        )
         extra = scores.isfinite().sum(1) - torch.tensor(case["kept"])
         assert extra.abs().max() <= (0 if capped else 1), case["name"]
         error = (scores.softmax(1) - data[case["name"]]).abs().max()
         assert error <= (1e-5 if capped else 1e-3), case["name"]
+
+
+def test_golden_reference_sampling_of_legal_codes(golden):
+    """The server computes only a head's legal columns, so its top-p and top-k see no others."""
+    data = load_file(golden / "sampling.safetensors")
+    logits, expected = data["logits"][:, :1024], data["reference.2"][:, :1024]
+    assert (survivors(logits, 1.0, 4097, 1.0, False).softmax(1) - expected).abs().max() <= 1e-5
+    columns = samples(logits[0], 1, 2000, top_p=1.0, epsilon_cutoff=0.001)
+    assert len(set(columns)) > 100  # codes have neither the floor nor the cap of 30
+    # Fish's tests see every column. Given those, ours leave the same legal ones.
+    stays = survivors(data["logits"], 1.0, 30, 0.9, False)[:, :1024].isfinite()
+    whole = logits.where(stays.scatter(1, logits.argmax(1, keepdim=True), True), -torch.inf)
+    assert (whole.softmax(1) - data["reference.3"][:, :1024]).abs().max() <= 1e-5
+
+
+def test_reference_sampling_floors_the_token_and_drops_the_edge():
+    logits = np.log([0.0005, 0.5, 0.3, 0.19, 0.0095])
+    assert set(samples(logits, 0, 1000, top_p=1.0, epsilon_cutoff=0.01)) == {1, 2, 3}
+    assert set(samples(logits, 0, 300, top_p=0.9, epsilon_cutoff=0.001)) == {1, 2}
+    assert set(samples(logits, 0, 300, top_p=0.9)) == {1, 2, 3}
+    assert set(samples(logits, 0, 50, top_p=1.0, epsilon_cutoff=0.9)) == {1}
+
+
+def test_reference_sampling_takes_the_likeliest_token_on_a_repeat():
+    logits, settings = np.log([0.3, 0.4, 0.2, 0.1]), {"top_p": 1.0, "epsilon_cutoff": 0.001}
+    assert set(samples(logits, 0, 300, (2,), **settings)) == {0, 1, 3}
+    assert set(samples(logits, 0, 300, (0, 3), **settings)) == {1, 2}  # end-of-speech repeats too
 
 
 def test_golden_histogram_with_the_repeat_resample(golden):

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from drama3_kernels.batch import Batch
 from drama3_kernels.fused.columns import (
+    SLOT_EPSILON,
     SLOT_REPETITION_AWARE,
     SLOT_ROW,
     SLOT_SEED,
@@ -64,7 +65,7 @@ def _add_both(a, b, other_a, other_b):
 
 
 @triton.jit
-def _pick(shifted, noise, column, temperature, top_k, top_p, KEEP_EDGE: tl.constexpr):
+def _pick(shifted, noise, column, temperature, top_k, top_p, keep_edge, epsilon):
     """The surviving column with the greatest noisy score, from logits whose maximum is 0.
 
     Survivors are a prefix of the ranking. So when the best remaining column fails the tests, so
@@ -72,15 +73,16 @@ def _pick(shifted, noise, column, temperature, top_k, top_p, KEEP_EDGE: tl.const
     """
     scaled = shifted / tl.maximum(temperature, MIN_TEMPERATURE)
     mass, keys = tl.exp(scaled), scaled + noise
-    allowed = tl.where(top_p < 1.0, top_p * tl.sum(mass), float("inf"))
+    total = tl.sum(mass)
+    allowed = tl.where(top_p < 1.0, top_p * total, float("inf"))
     chosen, failed = 0, True
     while failed:
         _, chosen, score = tl.reduce((keys, column, scaled), 0, _better)
         above = (scaled > score) | ((scaled == score) & (column < chosen))
         rank, before = tl.reduce((above.to(tl.int32), tl.where(above, mass, 0.0)), 0, _add_both)
-        if not KEEP_EDGE:
-            before += tl.exp(score)
-        failed = (rank > 0) & ((rank >= top_k) | (before > allowed))
+        own = tl.exp(score)
+        before += tl.where(keep_edge, 0.0, own)
+        failed = (rank > 0) & ((rank >= top_k) | (before > allowed) | (own < epsilon * total))
         keys = tl.where(above, keys, float("-inf"))
     return chosen
 
@@ -98,7 +100,8 @@ def _sample(
     position = tl.load(positions + row, row >= 0, 0)
     temperature = tl.load(header + SLOT_TEMPERATURE).to(tl.float32, bitcast=True)
     top_p = tl.load(header + SLOT_TOP_P).to(tl.float32, bitcast=True)
-    top_k = tl.load(header + SLOT_TOP_K)
+    epsilon = tl.load(header + SLOT_EPSILON).to(tl.float32, bitcast=True)
+    top_k, plain = tl.load(header + SLOT_TOP_K), epsilon == 0.0
     noise = _gumbel(header, position, codebook, column)
     hand_over(EARLY)
     if row >= 0:
@@ -111,26 +114,23 @@ def _sample(
         if TOKEN:
             window = tl.load(header + SLOT_WINDOW + tl.arange(0, WINDOW))
             watchful = tl.load(header + SLOT_REPETITION_AWARE) != 0
-            code = _pick(shifted, noise, column, temperature, top_k, top_p, True) - 1
-            if watchful & (code >= 0) & (tl.max((window == START + code).to(tl.int32)) > 0):
-                again = _gumbel(header, position, RESAMPLE, column)
+            code = _pick(shifted, noise, column, temperature, top_k, top_p, plain, epsilon) - 1
+            seen = window == tl.where(code < 0, tl.where(plain, -2, EOS), START + code)
+            if watchful & (tl.max(seen.to(tl.int32)) > 0):
+                # Without noise, the likeliest column wins.
+                again = tl.where(plain, _gumbel(header, position, RESAMPLE, column), 0.0)
                 code = -1 + _pick(
-                    shifted,
-                    again,
-                    column,
-                    RESAMPLE_TEMPERATURE,
-                    RESAMPLE_TOP_K,
-                    RESAMPLE_TOP_P,
-                    True,
-                )
+                    shifted, again, column, RESAMPLE_TEMPERATURE, RESAMPLE_TOP_K, RESAMPLE_TOP_P,
+                    True, 0.0,
+                )  # fmt: skip
             ended = code < 0
             token = tl.where(ended, EOS, START + code)
             tl.store(sampled + index * (1 + BOOKS), token)
             tl.store(header + SLOT_ROW, token)
             tl.store(header + SLOT_WINDOW + (position + 1) % WINDOW, token)
         else:
-            capped = tl.minimum(top_k, CODE_TOP_K)
-            code = _pick(shifted, noise, column, temperature, capped, top_p, False)
+            capped = tl.where(plain, tl.minimum(top_k, CODE_TOP_K), top_k)
+            code = _pick(shifted, noise, column, temperature, capped, top_p, False, 0.0)
         tl.store(labels + row * BOOKS + codebook, tl.where(ended, CODES, code))
         code = tl.where(ended, 0, code)
         tl.store(sampled + index * (1 + BOOKS) + 1 + codebook, code)

@@ -1,4 +1,9 @@
-"""Top-k and top-p sampling by Gumbel-max. The noise depends only on seed, position and codebook."""
+"""Top-k and top-p sampling by Gumbel-max. The noise depends only on seed, position and codebook.
+
+A slot with an epsilon follows Fish's *reference sampling*. Its token must be at least that likely,
+and drops the column that crosses top-p. A repeat, end-of-speech included, takes the likeliest
+token. Its codes have no cap on top-k.
+"""
 
 import numpy as np
 import torch
@@ -39,7 +44,8 @@ def survivors(
     temperature: Tensor | float,
     top_k: Tensor | int,
     top_p: Tensor | float,
-    keep_edge: bool,
+    keep_edge: Tensor | bool,
+    epsilon: Tensor | float = 0.0,
 ) -> Tensor:
     """Scaled logits, with -inf where a column may not be sampled.
 
@@ -49,9 +55,10 @@ def survivors(
     scaled = (logits - logits.amax(1, keepdim=True)) / scale
     ranked, order = scaled.sort(dim=1, descending=True, stable=True)
     probabilities = ranked.softmax(1)
-    mass = probabilities.cumsum(1) - (probabilities if keep_edge else 0)
+    mass = probabilities.cumsum(1) - probabilities * keep_edge
     ranks = torch.arange(logits.shape[1], device=logits.device)
-    stays = (ranks == 0) | ((ranks < top_k) & (mass.clamp(max=1) <= top_p))
+    passes = (ranks < top_k) & (mass.clamp(max=1) <= top_p) & (probabilities >= epsilon)
+    stays = (ranks == 0) | passes
     return scaled.where(torch.empty_like(stays).scatter_(1, order, stays), -torch.inf)
 
 
@@ -66,7 +73,8 @@ def sample(logits: Tensor, batch: Batch, codebook: int, vocabulary: Vocabulary) 
     header = batch.slot_table[slots, : tables.SLOT_PAGES]
     temperature = header.view(torch.float32)[:, tables.SLOT_TEMPERATURE, None]
     top_p = header.view(torch.float32)[:, tables.SLOT_TOP_P, None]
-    top_k = header[:, tables.SLOT_TOP_K, None]
+    epsilon = header.view(torch.float32)[:, tables.SLOT_EPSILON, None]
+    top_k, plain = header[:, tables.SLOT_TOP_K, None], epsilon == 0
 
     def pick(scores: Tensor, stream: int) -> Tensor:
         seeds = header[:, tables.SLOT_SEED : tables.SLOT_SEED + 2]
@@ -74,18 +82,21 @@ def sample(logits: Tensor, batch: Batch, codebook: int, vocabulary: Vocabulary) 
 
     if codebook == 0:
         logits = logits[:, : 1 + vocabulary.codes]
-        code = pick(survivors(logits, temperature, top_k, top_p, True), 0) - 1
+        code = pick(survivors(logits, temperature, top_k, top_p, plain, epsilon), 0) - 1
         window = header[:, tables.SLOT_WINDOW : tables.SLOT_WINDOW + tables.WINDOW]
-        repeated = (code >= 0) & (window == vocabulary.semantic_start + code[:, None]).any(1)
+        token = torch.where(code < 0, vocabulary.eos, vocabulary.semantic_start + code)
+        repeated = ((code >= 0) | ~plain[:, 0]) & (window == token[:, None]).any(1)
         again = survivors(logits, RESAMPLE_TEMPERATURE, RESAMPLE_TOP_K, RESAMPLE_TOP_P, True)
         repeated &= header[:, tables.SLOT_REPETITION_AWARE] != 0
-        code = torch.where(repeated, pick(again, RESAMPLE) - 1, code)
+        second = torch.where(plain[:, 0], pick(again, RESAMPLE), logits.argmax(1).int())
+        code = torch.where(repeated, second - 1, code)
         ended = code < 0
         token = torch.where(ended, vocabulary.eos, vocabulary.semantic_start + code)
         batch.sampled[:count, 0] = batch.slot_table[slots, tables.SLOT_ROW] = token
         batch.slot_table[slots, tables.SLOT_WINDOW + (positions + 1) % tables.WINDOW] = token
     else:
-        scores = survivors(logits, temperature, top_k.clamp(max=CODE_TOP_K), top_p, False)
+        capped = torch.where(plain, top_k.clamp(max=CODE_TOP_K), top_k)
+        scores = survivors(logits, temperature, capped, top_p, False)
         code, ended = pick(scores, codebook), batch.labels[rows, 0] == vocabulary.codes
     batch.labels[rows, codebook] = torch.where(ended, vocabulary.codes, code)
     code = torch.where(ended, 0, code)
