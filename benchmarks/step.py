@@ -38,7 +38,7 @@ _PARTS = {
     "experts": ("experts_", "row_"),
     "routing": ("route",),
     "norms": ("_norm", "norm_", "_embed", "_tower_input"),
-    "DeltaNet": ("deltanet", "convolve", "solve", "scan"),
+    "DeltaNet": ("deltanet", "convolve", "solve", "scan", "gate_"),
     "attention": ("attend", "merge", "prepare"),
     "sampling": ("_sample",),
 }

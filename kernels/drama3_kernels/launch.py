@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -18,6 +20,8 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 # A collection within `ast.parse` lets another thread's parse corrupt it (CPython gh-106905).
 _COLLECTING_BREAKS_PARSING = sys.version_info < (3, 11, 8)
+
+_HOPPER_SHARED_MEMORY = 232_448
 
 _compiled: ContextVar[list[Any] | None] = ContextVar("compiled", default=None)
 
@@ -44,6 +48,15 @@ def wait():
 
 
 @triton.jit
+def wait_once():
+    """`wait` in the last program alone, so that the others give up their place on the card."""
+    last = tl.program_id(0) == tl.num_programs(0) - 1
+    last &= tl.program_id(1) == tl.num_programs(1) - 1
+    if last & (tl.program_id(2) == tl.num_programs(2) - 1):
+        wait()
+
+
+@triton.jit
 def release():
     """Lets the next kernel start, once every program has called this or exited."""
     if not INTERPRETED:
@@ -59,6 +72,16 @@ def hand_over(EARLY: tl.constexpr):
     else:
         wait()
         release()
+
+
+@triton.jit
+def hand_over_unless(beside):
+    """With `beside` it does not wait, and so runs beside the kernel before, whose results it must
+    not need. That kernel must release only after its own wait, and this one end in `wait_once`.
+    """
+    if beside == 0:
+        wait()
+    release()
 
 
 def is_compiling() -> bool:
@@ -81,6 +104,18 @@ def compile_only() -> Iterator[list[Any]]:
         _compiled.reset(token)
         if pause:
             gc.enable()
+
+
+def shared_memory() -> int:
+    """The most bytes that one program gets on the current card, or with none, on Hopper."""
+    if INTERPRETED.value or not (torch.cuda.is_available() or is_compiling()):
+        return _HOPPER_SHARED_MEMORY
+    return _shared_memory(triton.runtime.driver.active.get_current_device())
+
+
+@cache
+def _shared_memory(device: int) -> int:
+    return triton.runtime.driver.active.utils.get_device_properties(device)["max_shared_mem"]
 
 
 def block(size: int) -> int:

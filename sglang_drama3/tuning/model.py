@@ -69,7 +69,9 @@ def tune(model: Model, buckets: Sequence[int] = tiles.ROW_BUCKETS) -> Iterator[G
     for dummy, problems in work:
         before = timer.seconds(dummy.repeat, _REPLAYS)
         # Whole mixtures last, so that ours competes with its best tiles.
-        for problem in sorted(problems, key=lambda problem: problem.kind == "moe"):
+        problems.sort(key=lambda problem: problem.kind == "moe")
+        # One row's kernels wait on the card together, so each tile changes the others' best.
+        for problem in problems * (2 if len(dummy.batch.rows) == 1 else 1):
             _choose(problem, dummy, timer)
         batch = dummy.batch
         after = timer.seconds(dummy.repeat, _REPLAYS)
@@ -117,9 +119,10 @@ def _choose(problem: tiles.Problem, dummy: DummyStep, timer: Timer) -> None:
     def seconds(tile: tiles.Tile, replays: int) -> float:
         tiles.table[str(problem)] = tile
         try:
-            return timer.seconds(dummy.repeat, replays)
+            dummy.repeat()  # outside a graph, where a failure would spoil later captures
         except OutOfResources:
             return math.inf
+        return timer.seconds(dummy.repeat, replays)
 
     options = tiles.candidates(problem)
     if tiles.LIBRARY in options and not _library_works(problem, dummy):

@@ -11,17 +11,20 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-SHARED_MEMORY = 232_448  # the most that one program gets on sm_90 and sm_103
+SHARED_MEMORY = {90: 232_448, 103: 232_448, 120: 101_376}  # the most that one program gets
 
 
 @contextmanager
 def compiled_for(capability):
-    """Turns every launch into a compilation for `capability` (90, 103). Yields the kernels.
+    """Turns every launch into a compilation for `capability` (90, 103, 120). Yields the kernels.
 
     Tensors may be on the meta device. The list holds each distinct kernel once.
     """
     kernels, run = [], JITFunction.run
     driver = SimpleNamespace(
+        utils=SimpleNamespace(
+            get_device_properties=lambda at: {"max_shared_mem": SHARED_MEMORY[at]}
+        ),
         get_current_device=lambda: capability,  # keys Triton's in-memory caches
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),

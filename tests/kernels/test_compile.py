@@ -14,11 +14,19 @@ from tests.kernels.compiling import SHARED_MEMORY, compiled_for, resources
 from tests.kernels.real_shapes import REAL, abridged_model, random_weights
 
 pytestmark = pytest.mark.slow
-FP8_PRODUCT = {90: r"wgmma\.mma_async\S*e4m3\.e4m3", 103: r"tcgen05\.mma\S*kind::f8f6f4"}
-BFLOAT16_PRODUCT = {90: r"wgmma\.mma_async\S*bf16\.bf16", 103: r"tcgen05\.mma\S*kind::f16"}
+FP8_PRODUCT = {
+    90: r"wgmma\.mma_async\S*e4m3\.e4m3",
+    103: r"tcgen05\.mma\S*kind::f8f6f4",
+    120: r"mma\.sync\S*e4m3\.e4m3",
+}
+BFLOAT16_PRODUCT = {
+    90: r"wgmma\.mma_async\S*bf16\.bf16",
+    103: r"tcgen05\.mma\S*kind::f16",
+    120: r"mma\.sync\S*bf16\.bf16",
+}
 
 
-@pytest.fixture(scope="module", params=[90, 103])
+@pytest.fixture(scope="module", params=[90, 103, 120])
 def capability(request):
     return request.param
 
@@ -54,7 +62,7 @@ def test_every_kernel_fits_and_waits_for_the_one_before(kernels, capability):
     for kernel in kernels:
         assert f".target sm_{capability}a" in kernel.asm["ptx"]
         assert "griddepcontrol.wait" in kernel.asm["ptx"], describe(kernel)
-        assert kernel.metadata.shared <= SHARED_MEMORY, describe(kernel)
+        assert kernel.metadata.shared <= SHARED_MEMORY[capability], describe(kernel)
         assert (getattr(kernel.metadata, "tmem_size", 0) or 0) <= 512, describe(kernel)
 
 
@@ -63,7 +71,8 @@ def test_fp8_products_use_the_matrix_units_and_spill_nothing(kernels, capability
     assert len({kernel.name for kernel in tiled}) >= 2  # up and down
     for kernel in tiled:
         assert re.search(FP8_PRODUCT[capability], kernel.asm["ptx"]), describe(kernel)
-        assert not re.search(r"mma\.sync\S*e4m3", kernel.asm["ptx"]), describe(kernel)
+        if capability != 120:  # which has no other
+            assert not re.search(r"mma\.sync\S*e4m3", kernel.asm["ptx"]), describe(kernel)
         assert resources(kernel).spilled == 0, describe(kernel)
 
 

@@ -37,6 +37,20 @@ def test_a_users_table_wins_on_its_own_card(monkeypatch):
     assert len(tiles.table) > 20
 
 
+def test_a_table_from_0_1_loads_and_the_shipped_one_fills_its_gaps():
+    old = {
+        "recurrence 128x128 @64": [32, 1, 32, 1, 2, 3],
+        "attention 16x256 @64": [0, 32, 0, 4, 2, 2],
+        "experts_down 2048x512 @64": [64, 32, 128, 1, 4, 3],
+    }
+    tiles.load()
+    shipped = dict(tiles.table)
+    tiles.user_table_path().parent.mkdir()
+    tiles.user_table_path().write_text(json.dumps({"format": 1, "tiles": old}))
+    assert tiles.load() == str(tiles.user_table_path())
+    assert tiles.table == shipped | {name: tiles.Tile(*values) for name, values in old.items()}
+
+
 def test_an_untuned_card_says_so(monkeypatch):
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda: (10, 3))
     assert "sglang-drama3 tune" in tiles.load()

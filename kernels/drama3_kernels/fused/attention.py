@@ -10,8 +10,7 @@ from drama3_kernels.fused.attention_prefill import attend_prefill, prepare_prefi
 from drama3_kernels.launch import block, launch, require_power_of_two
 from drama3_kernels.operands import AttentionWeights
 
-_MIN_DOT_ROWS = 16
-_PROMPT_DOT_ROWS, _PROMPT_KEYS = 64, 64
+_MIN_DOT_ROWS = 8
 
 
 def attention(qkv: Tensor, weights: AttentionWeights, cache: Tensor, batch: Batch) -> Tensor:
@@ -23,21 +22,9 @@ def attention(qkv: Tensor, weights: AttentionWeights, cache: Tensor, batch: Batc
     rotation = weights.q_norm.gain, weights.k_norm.gain, weights.q_norm.eps, weights.rope
     sizes = heads, kv_heads, dim, weights.rope.shape[2]
 
-    tile = tiles.pick("attention", heads, dim, outputs)
-    sums = qkv.new_empty(outputs, heads, tile.splits, dim, dtype=torch.float32)
-    log_masses = sums.new_empty(outputs, heads, tile.splits)
-    decoding = qkv, cache, sums, log_masses, batch.decode_slots, batch.positions
-    launch(
-        attend_past, (kv_heads, tile.splits, outputs), *decoding, *table, *rotation, *sizes,
-        max(group, _MIN_DOT_ROWS), tile.rows, tile.splits, **tile.options,
-    )  # fmt: skip
-    launch(
-        merge_and_store, (heads, outputs), out, *decoding, batch.pages, *rotation, *sizes,
-        tile.rows, tile.splits, num_warps=2,
-    )  # fmt: skip
-
-    if batch.has_prefills:
-        queries, tile_rows = torch.empty_like(out), max(1, _PROMPT_DOT_ROWS // group)
+    if batch.has_prefills:  # first, so that decode rows can go beside them
+        tile = tiles.pick("prefill_attention", heads, dim, rows)
+        queries, tile_rows = torch.empty_like(out), min(SEGMENT_ROWS, max(1, tile.outputs // group))
         launch(
             prepare_prefill, (kv_heads, rows), qkv, cache, queries, batch.slots, batch.decode_slots,
             batch.positions, batch.pages, outputs, *rotation, *sizes, group, num_warps=2,
@@ -45,6 +32,20 @@ def attention(qkv: Tensor, weights: AttentionWeights, cache: Tensor, batch: Batc
         launch(
             attend_prefill, (kv_heads, SEGMENT_ROWS // tile_rows, len(batch.segments)), out, qkv,
             cache, queries, batch.segments, batch.slots, batch.positions, *table, *sizes[:3], group,
-            tile_rows, _PROMPT_KEYS, num_warps=4, num_stages=3,
+            tile_rows, tile.rows, **tile.options,
         )  # fmt: skip
+
+    tile = tiles.pick("decode_attention", heads, dim, outputs)
+    sums = qkv.new_empty(outputs, heads, tile.splits, dim, dtype=torch.float32)
+    log_masses = sums.new_empty(outputs, heads, tile.splits)
+    decoding = qkv, cache, sums, log_masses, batch.decode_slots, batch.positions
+    launch(
+        attend_past, (kv_heads, tile.splits, outputs), *decoding, *table, *rotation,
+        int(batch.has_prefills), *sizes, max(group, _MIN_DOT_ROWS), tile.rows, tile.splits,
+        **tile.options,
+    )  # fmt: skip
+    launch(
+        merge_and_store, (heads, outputs), out, *decoding, batch.pages, *rotation, *sizes,
+        tile.rows, tile.splits, num_warps=2,
+    )  # fmt: skip
     return out

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from drama3_kernels.fused.attention_parts import LOG2_E, attend, load_rotated, rotation
+from drama3_kernels.fused.attention_parts import LOG2_E, load_past, load_rotated, rotation
 from drama3_kernels.fused.columns import SLOT_PAGES
-from drama3_kernels.fused.primitives import prefetch
-from drama3_kernels.launch import release, wait
+from drama3_kernels.fused.primitives import dot, prefetch
+from drama3_kernels.launch import hand_over_unless, release, wait, wait_once
 
 
 @triton.jit
@@ -15,12 +15,22 @@ def _split_size(position, KEYS: tl.constexpr, SPLITS: tl.constexpr):
 
 
 @triton.jit
+def _attend_tile(q, keys, values, seen, top, masses, acc):
+    """Keys lie on the matrix unit's M axis, so that the few heads of a group need no padding."""
+    scores = tl.where(seen[:, None], dot(keys, q) * (LOG2_E * q.shape[0] ** -0.5), float("-inf"))
+    new_top = tl.maximum(top, tl.max(scores, 0, keep_dims=True))
+    weights, shrink = tl.exp2(scores - new_top), tl.exp2(top - new_top)
+    acc = dot(tl.trans(values), weights.to(values.dtype), acc * shrink)
+    return new_top, masses * shrink + weights, acc
+
+
+@triton.jit(do_not_specialize=["beside"])
 def attend_past(
-    qkv, cache, sums, log_masses, decode_slots, positions, slot_table, slot_stride,
-    q_gain, k_gain, eps, rope, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
+    qkv, cache, sums, log_masses, decode_slots, positions, slot_table, slot_stride, q_gain, k_gain,
+    eps, rope, beside, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
     HALF: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
-    """One program for each KV head, split and row."""
+    """One program for each KV head, split and row. It holds its first keys before q exists."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head, split, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     slot, position = tl.load(decode_slots + row), tl.load(positions + row)
@@ -30,21 +40,30 @@ def attend_past(
     if (slot > 0) & (start < end):
         pages = slot_table + slot * slot_stride + SLOT_PAGES
         cache += kv_head * 2 * DIM
-        page = tl.load(pages + tl.minimum(start + tl.arange(0, KEYS), end - 1)).to(tl.int64)
-        prefetch(cache + page * (KV_HEADS * 2 * DIM), 4 * DIM)
+        key = start + tl.arange(0, KEYS)
+        keys, values = load_past(cache, pages, key, end, KV_HEADS, DIM)
+        if start + KEYS < end:
+            page = tl.load(pages + key + KEYS, key + KEYS < end, 0).to(tl.int64)
+            prefetch(cache + page * (KV_HEADS * 2 * DIM), tl.where(key + KEYS < end, 4 * DIM, 0))
         member, channel = tl.arange(0, BLOCK), tl.arange(0, DIM)[None, :]
         own, other = rotation(q_gain, rope, position, channel, HALF)
         head = kv_head * GROUP + tl.minimum(member, GROUP - 1)
-        wait()
-        release()
+        hand_over_unless(beside)
         heads = qkv + (row * 2 * (HEADS + KV_HEADS) + head[:, None]) * DIM
-        q = load_rotated(heads, channel, own, other, eps, DIM, HALF).to(cache.dtype.element_ty)
-        values, log_mass = attend(q, cache, pages, start, end, end - 1, KV_HEADS, DIM, KEYS)
-        at = (row * HEADS + head) * SPLITS + split
-        tl.store(sums + at[:, None] * DIM + channel, values, member[:, None] < GROUP)
-        tl.store(log_masses + at, log_mass, member < GROUP)
-    else:
-        wait()
+        q = tl.trans(load_rotated(heads, channel, own, other, eps, DIM, HALF).to(keys.dtype))
+        top, masses, acc = _attend_tile(
+            q, keys, values, key < end, tl.full((1, BLOCK), float("-inf"), tl.float32),
+            tl.zeros((KEYS, BLOCK), tl.float32), tl.zeros((DIM, BLOCK), tl.float32),
+        )  # fmt: skip
+        for first in range(start + KEYS, end, KEYS):
+            later = first + tl.arange(0, KEYS)
+            more = load_past(cache, pages, later, end, KV_HEADS, DIM)
+            top, masses, acc = _attend_tile(q, more[0], more[1], later < end, top, masses, acc)
+        mass, at = tl.sum(masses, 0), (row * HEADS + head) * SPLITS + split
+        mean = tl.trans(acc * (1.0 / mass)[None, :])
+        tl.store(sums + at[:, None] * DIM + channel, mean, member[:, None] < GROUP)
+        tl.store(log_masses + at, tl.reshape(top, (BLOCK,)) + tl.log2(mass), member < GROUP)
+    wait_once()
 
 
 @triton.jit
@@ -85,4 +104,4 @@ def merge_and_store(
             tl.store(entry + channel, k)
             tl.store(entry + DIM + channel, v)
     else:
-        wait()
+        wait_once()

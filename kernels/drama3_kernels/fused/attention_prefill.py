@@ -1,11 +1,12 @@
-"""Attention for prompt rows: store every row's key, then attend causally."""
+"""Attention for prefill rows: store every row's key, then attend causally."""
 
 import triton
 import triton.language as tl
 
-from drama3_kernels.fused.attention_parts import attend, load_rotated, rotation
+from drama3_kernels.fused.attention_parts import LOG2_E, load_past, load_rotated, rotation
 from drama3_kernels.fused.columns import SLOT_PAGES
-from drama3_kernels.launch import hand_over, release, wait
+from drama3_kernels.fused.primitives import dot, sigmoid
+from drama3_kernels.launch import hand_over, wait_once
 
 
 @triton.jit(do_not_specialize=["outputs"])
@@ -39,6 +40,26 @@ def prepare_prefill(
 
 
 @triton.jit
+def _attend(
+    q, cache, pages, end, last_seen,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """Softmax-weighted values of keys before `end`. Each query sees those up to `last_seen`."""
+    top = tl.full((q.shape[0],), float("-inf"), tl.float32)
+    mass, acc = tl.zeros((q.shape[0],), tl.float32), tl.zeros((q.shape[0], DIM), tl.float32)
+    for first in range(0, end, KEYS):
+        key = first + tl.arange(0, KEYS)
+        keys, values = load_past(cache, pages, key, end, KV_HEADS, DIM)
+        scores = dot(q, tl.trans(keys)) * (LOG2_E * DIM**-0.5)
+        scores = tl.where(key[None, :] <= last_seen, scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        acc = dot(weights.to(values.dtype), values, acc * shrink[:, None])
+        top, mass = new_top, mass * shrink + tl.sum(weights, 1)
+    return acc * (1.0 / mass)[:, None]
+
+
+@triton.jit
 def attend_prefill(
     out, qkv, cache, queries, segments, slots, positions, slot_table, slot_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
@@ -46,11 +67,8 @@ def attend_prefill(
 ):  # fmt: skip
     """One program for each KV head and ROWS rows of a segment, with all the heads of its group."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    kv_head, skipped, segment = (
-        tl.program_id(0),
-        tl.program_id(1) * ROWS,
-        segments + 4 * tl.program_id(2),
-    )
+    kv_head, skipped = tl.program_id(0), tl.program_id(1) * ROWS
+    segment = segments + 4 * (tl.num_programs(2) - 1 - tl.program_id(2))  # late rows take longest
     first, count = tl.load(segment) + skipped, tl.minimum(tl.load(segment + 1) - skipped, ROWS)
     if count > 0:
         pages = slot_table + tl.load(slots + first) * slot_stride + SLOT_PAGES
@@ -59,14 +77,13 @@ def attend_prefill(
         step = tl.minimum(lane // BLOCK, count - 1)
         row, head = first + step, kv_head * GROUP + tl.minimum(lane % BLOCK, GROUP - 1)
         at = (row * HEADS + head) * DIM + channel
-        wait()
-        values, _ = attend(
-            tl.load(queries + at), cache + kv_head * 2 * DIM, pages, 0, start + count,
+        hand_over(False)
+        values = _attend(
+            tl.load(queries + at), cache + kv_head * 2 * DIM, pages, start + count,
             start + step, KV_HEADS, DIM, KEYS,
         )  # fmt: skip
-        release()
         gate = tl.load(qkv + (row * 2 * (HEADS + KV_HEADS) + HEADS + head) * DIM + channel)
         real = (lane // BLOCK < count) & (lane % BLOCK < GROUP)
-        tl.store(out + at, values * tl.sigmoid(gate.to(tl.float32)), real)
+        tl.store(out + at, values * sigmoid(gate.to(tl.float32)), real)
     else:
-        wait()
+        wait_once()

@@ -10,8 +10,8 @@ import triton.language as tl
 
 from drama3_kernels.fused.columns import SEGMENT_ROWS
 from drama3_kernels.fused.deltanet_parts import DEFERRED, KEPT, L2_EPS, log_decay, part_start
-from drama3_kernels.fused.primitives import dot, silu
-from drama3_kernels.launch import release, wait
+from drama3_kernels.fused.primitives import dot, inverse_rms, silu
+from drama3_kernels.launch import hand_over, release, wait, wait_once
 
 
 @triton.jit
@@ -57,7 +57,7 @@ def convolve_segments(
         total *= tl.where(part < 2, tl.rsqrt(tl.sum(total * total, 1) + L2_EPS), 1.0)[:, None]
         tl.store(mixed + row[:, None] * CHANNELS + channel[None, :], total, real[:, None])
     else:
-        wait()
+        wait_once()
 
 
 @triton.jit
@@ -111,20 +111,21 @@ def solve_segments(
         lower = tl.where(i > j, dot(k, tl.trans(k)) * between * beta[:, None], 0.0)
         tl.store(square, _inverse(lower, fine) * beta[None, :])
     else:
-        wait()
+        wait_once()
 
 
 @triton.jit
 def _store_state(
-    state, memory, history, u, rows, source, target, head,
+    state, memory, history, u, rows, source, target, head, first_value,
     LAST: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
     """Stores the state after `rows` rows of the prefill that starts at `u`."""
     ROW: tl.constexpr = (2 * KEY_HEADS + 2 * HEADS) * DIM + 2 * HEADS
     lane, target = tl.arange(0, DIM), target.to(tl.int64) * HEADS + head
-    tl.store(memory + (target * DIM + lane[:, None]) * DIM + lane[None, :], state)
+    value = first_value + tl.arange(0, state.shape[0])
+    tl.store(memory + (target * DIM + value[:, None]) * DIM + lane[None, :], state)
     tap, part = tl.arange(0, 16) // 4, tl.arange(0, 16) % 4
-    wanted = (tap < KEPT) & (part < 3)
+    wanted = (tap < KEPT) & (part < 3) & (first_value == 0)
     past = history + (source.to(tl.int64) * HEADS + head) * KEPT * 3 * DIM + part * DIM
     start = u + part_start(part, head, KEY_HEADS, HEADS, DIM)
     kept = _load_inputs(start, past, rows - KEPT + tap, wanted, source, ROW, DIM)
@@ -137,23 +138,27 @@ def _store_state(
 @triton.jit
 def scan_segments(
     out, squares, decays, mixed, u, memory, history, updates, weights, segments, prefills, slots,
-    gain, eps, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
-    """One program a head and prefill. It works on transposes, which keeps S in registers."""
+    """One program for VALUES of a head's values and a prefill. `gate_prefill` finishes `out`.
+
+    It works on transposes, which keeps S in registers.
+    """
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
     ROW: tl.constexpr = CHANNELS + HEADS * DIM + 2 * HEADS
     dtype: tl.constexpr = squares.dtype.element_ty
-    head, prefill = tl.program_id(0), prefills + 4 * tl.program_id(1)
+    first_value, head = tl.program_id(0) * VALUES, tl.program_id(1)
+    prefill, value = prefills + 4 * tl.program_id(2), first_value + tl.arange(0, VALUES)
     segment = tl.load(prefill)
     end = segment + tl.load(prefill + 1)
     if segment < end:
         prefill_start, source = tl.load(prefill + 2), tl.load(prefill + 3)
         lane, step = tl.arange(0, DIM), tl.arange(0, SEGMENT_ROWS)
-        cells = ((source.to(tl.int64) * HEADS + head) * DIM + lane[:, None]) * DIM + lane[None, :]
+        cells = ((source.to(tl.int64) * HEADS + head) * DIM + value[:, None]) * DIM + lane[None, :]
         state = tl.load(memory + cells, source >= 0, 0.0).to(tl.float32)
-        gains, slot = tl.load(gain + lane), tl.load(slots + prefill_start)
+        slot = tl.load(slots + prefill_start)
         inputs, first = u + prefill_start * ROW, prefill_start
-        wait()
+        hand_over(False)
         while segment < end:
             # A run of segments up to a snapshot or the end: all but its last are full.
             last = segment
@@ -168,7 +173,8 @@ def scan_segments(
                 rows, real = mixed + row * CHANNELS + lane[None, :], row < stop
                 q = tl.load(rows + part_start(0, head, KEY_HEADS, HEADS, DIM), real, 0.0)
                 k = tl.load(rows + part_start(1, head, KEY_HEADS, HEADS, DIM), real, 0.0)
-                v = tl.load(rows + part_start(2, head, KEY_HEADS, HEADS, DIM), real, 0.0)
+                values = mixed + row * CHANNELS + value[None, :]
+                v = tl.load(values + part_start(2, head, KEY_HEADS, HEADS, DIM), real, 0.0)
                 square = (
                     squares
                     + (item * 2 * SEGMENT_ROWS + step[:, None]) * SEGMENT_ROWS
@@ -181,27 +187,41 @@ def scan_segments(
                 error = tl.trans(v).to(tl.float32) - dot(before, tl.trans(k)) * since[None, :]
                 y = dot(before, tl.trans(q)) * since[None, :]
                 change = dot(error.to(dtype), tl.trans(solve))
-                z_at = row * ROW + part_start(3, head, KEY_HEADS, HEADS, DIM) + lane[None, :]
-                z = tl.load(u + z_at, real, 0.0)
                 y = tl.trans(dot(change.to(dtype), tl.trans(seen), y)) * DIM**-0.5
                 state = dot((change * until[None, :]).to(dtype), k, state * whole)
-                y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / DIM + eps) * gains[None, :]
-                at = (row * HEADS + head) * DIM + lane[None, :]
-                tl.store(out + at, y * silu(z.to(tl.float32)), real)
+                tl.store(out + (row * HEADS + head) * DIM + value[None, :], y, real)
             segment, first, snapshot = last + 1, stop, tl.load(segments + 4 * last + 3)
             if snapshot >= 0:
                 _store_state(
                     state, memory, history, inputs, first - prefill_start, source, snapshot, head,
-                    False, KEY_HEADS, HEADS, DIM,
+                    first_value, False, KEY_HEADS, HEADS, DIM,
                 )  # fmt: skip
-        release()
         _store_state(
             state, memory, history, inputs, first - prefill_start, source, slot, head,
-            True, KEY_HEADS, HEADS, DIM,
+            first_value, True, KEY_HEADS, HEADS, DIM,
         )  # fmt: skip
-        # Decoding starts with nothing deferred.
-        own, entry = slot.to(tl.int64) * HEADS + head, tl.arange(0, 2 * DEFERRED)
-        tl.store(updates + own * DEFERRED * 2 * DIM + tl.arange(0, DEFERRED * 2 * DIM), 0.0)
-        tl.store(weights + own * 2 * DEFERRED + entry, tl.where(entry == DEFERRED, 1.0, 0.0))
+        if first_value == 0:  # decoding starts with nothing deferred
+            own, entry = slot.to(tl.int64) * HEADS + head, tl.arange(0, 2 * DEFERRED)
+            tl.store(updates + own * DEFERRED * 2 * DIM + tl.arange(0, DEFERRED * 2 * DIM), 0.0)
+            tl.store(weights + own * 2 * DEFERRED + entry, tl.where(entry == DEFERRED, 1.0, 0.0))
     else:
-        wait()
+        wait_once()
+
+
+@triton.jit(do_not_specialize=["outputs"])
+def gate_prefill(
+    out, u, slots, decode_slots, outputs, gain, eps,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """The gated norm, in place: one program for BLOCK heads of a row."""
+    ROW: tl.constexpr = (2 * KEY_HEADS + 2 * HEADS) * DIM + 2 * HEADS
+    head, row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None], tl.program_id(1)
+    lane = tl.arange(0, DIM)[None, :]
+    is_prefill = tl.load(slots + row) > tl.load(decode_slots + row, row < outputs, 0)
+    real, at = is_prefill & (head < HEADS), out + (row * HEADS + head) * DIM + lane
+    # `u` is older than the kernels that still run.
+    z = tl.load(u + row * ROW + (2 * KEY_HEADS + HEADS + head) * DIM + lane, real, 0.0)
+    gates = silu(z.to(tl.float32)) * tl.load(gain + lane)
+    hand_over(False)
+    y = tl.load(at, real, 0.0).to(tl.float32)
+    tl.store(at, y * inverse_rms(y, DIM, eps) * gates, real)

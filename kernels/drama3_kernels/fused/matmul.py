@@ -18,17 +18,23 @@ _GATED_BLOCK = 1024
 def _matmul(
     x_tiles, weight_tiles, weight, out, rows, outputs, inputs, depth, ahead,
     GATED: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
+    WHOLE: tl.constexpr,
 ):  # fmt: skip
     first_row, first_output = tl.program_id(0) * ROWS, tl.program_id(1) * OUTPUTS
     row, output = first_row + tl.arange(0, ROWS), first_output + tl.arange(0, OUTPUTS)
     start = tl.program_id(2) * depth
-    if ahead > 0 and tl.program_id(0) == 0:
-        prefetch(weight + tl.minimum(output, outputs - 1) * inputs + start, ahead)
-    hand_over(False)
-    acc = tl.zeros((OUTPUTS, ROWS), tl.float32)
-    for column in range(start, start + depth, DEPTH):
-        tile = weight_tiles.load([first_output, column])
-        acc = dot(tile, tl.trans(x_tiles.load([first_row, column])), acc)
+    if WHOLE:  # the program holds all its weights before its input exists
+        tile = weight_tiles.load([first_output, start])
+        hand_over(False)
+        acc = dot(tile, tl.trans(x_tiles.load([first_row, start])))
+    else:
+        if ahead > 0 and tl.program_id(0) == 0:
+            prefetch(weight + tl.minimum(output, outputs - 1) * inputs + start, ahead)
+        hand_over(False)
+        acc = tl.zeros((OUTPUTS, ROWS), tl.float32)
+        for column in range(start, start + depth, DEPTH):
+            tile = weight_tiles.load([first_output, column])
+            acc = dot(tile, tl.trans(x_tiles.load([first_row, column])), acc)
     acc = tl.trans(acc)
     if GATED:
         gate, up = tl.split(tl.reshape(acc, (ROWS, OUTPUTS // 2, 2)))
@@ -64,7 +70,7 @@ def matmul(x: Tensor, weight: Tensor, kind: str) -> Tensor:
         TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]),
         TensorDescriptor.from_tensor(weight, [tile.outputs, tile.depth]),
         weight, out, rows, outputs, inputs, depth, min(depth * weight.element_size(), share),
-        kind == "gated", tile.outputs, tile.rows, tile.depth, **tile.options,
+        kind == "gated", tile.outputs, tile.rows, tile.depth, tile.depth == depth, **tile.options,
     )  # fmt: skip
     return out
 

@@ -11,7 +11,7 @@ from drama3_kernels.fused.primitives import inverse_rms, sum_parts
 from drama3_kernels.launch import block, hand_over, launch
 from drama3_kernels.operands import Norm, Stream
 
-WARPS = 8
+WARPS = 16
 
 
 def stream_arguments(stream: Stream) -> dict[str, Any]:

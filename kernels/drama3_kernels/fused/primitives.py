@@ -16,9 +16,10 @@ def prefetch(pointers, size):
         count = tl.full(pointers.shape, pointers.shape[0], tl.int32)
         tl.inline_asm_elementwise(
             "{ .reg .pred p; mov.u32 $0, %tid.x; setp.lt.u32 p, $0, $3; "
+            "setp.gt.and.s32 p, $2, 0, p; "
             "@p cp.async.bulk.prefetch.L2.global [$1], $2; }",
             "=&r,l,r,r",
-            [pointers.to(tl.int64), tl.full(pointers.shape, size, tl.int32), count],
+            [pointers.to(tl.int64), tl.zeros(pointers.shape, tl.int32) + size, count],
             dtype=tl.int32,
             is_pure=False,
             pack=1,
@@ -62,8 +63,20 @@ def quantize(x, AXIS: tl.constexpr):
 
 
 @triton.jit
+def sigmoid(x):
+    """Triton's own takes three times the instructions, to keep results under 1e-38."""
+    if INTERPRETED:
+        return tl.sigmoid(x)
+    else:
+        return tl.inline_asm_elementwise(
+            "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;",
+            "=f,f", [x * -1.4426950408889634], tl.float32, True, 1,
+        )  # fmt: skip
+
+
+@triton.jit
 def silu(x):
-    return x * tl.sigmoid(x)
+    return x * sigmoid(x)
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """The mixture of experts: five launches for several rows, three for one."""
 
 import torch
+import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -26,7 +27,10 @@ def moe(stream: Stream, norm: Norm, weights: MoeWeights, batch: Batch) -> Stream
         raise ValueError(f"the GPU kernels need a shared expert width of 64 n, not {shared}")
     rows, top_k, dense = stream.shape[0], weights.top_k, weights.front.dtype
     pairs = top_k * rows
-    most_active = min(experts, pairs)
+
+    def most_jobs(tile: tiles.Tile) -> int:
+        active = min(experts, pairs)
+        return active if rows <= tile.rows else active + (pairs - active) // tile.rows
 
     def new(dtype: torch.dtype, *shape: int) -> Tensor:
         return norm.gain.new_empty(shape, dtype=dtype)
@@ -36,7 +40,7 @@ def moe(stream: Stream, norm: Norm, weights: MoeWeights, batch: Batch) -> Stream
         new(weights.up.dtype, rows, width),
         new(torch.float32, rows, width // FP8_BLOCK),
     )
-    counts = new(torch.int32, block(2 * experts + 1))
+    counts = new(torch.int32, block(2 * experts))
     launch(
         norm_and_quantize, (rows,), residual, x, x_fp8, x_scales, counts, norm.gain, norm.eps,
         len(counts), **stream_arguments(stream),
@@ -45,7 +49,7 @@ def moe(stream: Stream, norm: Norm, weights: MoeWeights, batch: Batch) -> Stream
     front = matmul(x, weights.front, "split")
     if tiles.pick("moe", experts, width, rows) == tiles.LIBRARY:
         return Stream(residual, flashinfer_experts(x_fp8, x_scales, front, weights, batch.slots))
-    lists = counts, new(torch.int32, most_active), new(torch.int32, experts, rows)
+    lists = counts, new(torch.int32, experts, rows)
     shares, shared_inner = new(torch.float32, pairs), new(dense, rows, shared)
     launch(
         route, (rows, 1 + blocks(shared, SHARED_BLOCK.value)), front, batch.slots, *lists, shares,
@@ -56,23 +60,24 @@ def moe(stream: Stream, norm: Norm, weights: MoeWeights, batch: Batch) -> Stream
     tile = tiles.pick("experts_up", inner, width, rows)
     middle = new(weights.up.dtype, pairs, inner), new(torch.float32, pairs, inner // FP8_BLOCK)
     launch(
-        experts_up, (inner // FP8_BLOCK, most_active), x_fp8, x_scales, _tiled(weights.up, tile),
-        weights.up_scale, *middle, *lists, rows, width, inner, experts, tile.rows, **tile.options,
+        experts_up, (inner // FP8_BLOCK, most_jobs(tile)), x_fp8, x_scales,
+        _tiled(weights.up, tile), weights.up_scale, *middle, *lists, rows, width, inner, experts,
+        block(experts), tile.rows, **tile.options,
     )  # fmt: skip
 
     tile = tiles.pick("experts_down", width, inner, rows)
-    out = new(dense, top_k + 1, rows, width)
-    down = _tiled(weights.down, tile)
+    out, span = new(dense, top_k + 1, rows, width), tile.outputs * tile.splits
+    programs = blocks(rows, tile.rows) * width // FP8_BLOCK + most_jobs(tile) * width // span
     launch(
-        experts_down, (width // tile.outputs, blocks(rows, tile.rows) + most_active), *middle,
-        down, weights.down_scale, shared_inner, weights.shared_down, out, *lists, shares,
-        rows, width, inner, shared, experts, top_k, tile.outputs, tile.rows, **tile.options,
+        experts_down, (programs,), *middle, _tiled(weights.down, tile), weights.down_scale,
+        shared_inner, weights.shared_down, out, *lists, shares, rows, width, inner, shared, experts,
+        block(experts), top_k, span, tile.outputs, tile.rows, **tile.options,
     )  # fmt: skip
     return Stream(residual, out)
 
 
 def _tiled(weights: Tensor, tile: tiles.Tile) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(weights.flatten(0, 1), [tile.outputs, tile.depth])
+    return TensorDescriptor.from_tensor(weights.flatten(0, 1), [tile.outputs, FP8_BLOCK])
 
 
 def _one_row(residual: Tensor, norm: Norm, weights: MoeWeights) -> Stream:
@@ -80,16 +85,18 @@ def _one_row(residual: Tensor, norm: Norm, weights: MoeWeights) -> Stream:
     sizes, top_k = (width, inner, shared, experts, block(experts)), weights.top_k
     front = matvec(residual, weights.front, torch.float32, (norm,))
     middle, out = residual.new_empty(top_k, inner), torch.empty_like(residual)
+    fine = tl.float32 if weights.front.dtype == torch.float32 else tl.float16
 
     tile = tiles.pick("row_up", inner, width, 1)
     launch(
-        row_up, (inner // tile.outputs, top_k), residual, norm.gain, norm.eps, front, weights.up,
-        weights.up_scale, middle, *sizes, tile.outputs, block(width), **tile.options,
+        row_up, (inner // tile.outputs, top_k), residual, norm.gain, norm.eps, front,
+        weights.up, weights.up_scale, middle, *sizes, tile.outputs,
+        block(width), fine, **tile.options,
     )  # fmt: skip
     tile = tiles.pick("row_down", width, top_k * inner, 1)
     launch(
         row_down, (width // tile.outputs,), residual, middle, front, weights.down,
         weights.down_scale, weights.shared_down, out, *sizes, top_k, block(top_k), tile.outputs,
-        block(inner), block(shared), **tile.options,
+        block(inner), block(shared), fine, **tile.options,
     )  # fmt: skip
     return Stream(out)

@@ -5,27 +5,87 @@ import triton.language as tl
 
 from drama3_kernels.fused.fp8_moe.routing import expert_keys, logit_of
 from drama3_kernels.fused.primitives import FP8_BLOCK, silu, spread_like
-from drama3_kernels.launch import release, wait
+from drama3_kernels.launch import INTERPRETED, release, wait
+
+_WARP = tl.constexpr(32)
+_RUN = tl.constexpr(16)  # weights that a thread loads at once
 
 
 @triton.jit
 def _keys(front, SHARED: tl.constexpr, EXPERTS: tl.constexpr, BLOCK: tl.constexpr):
-    expert = tl.arange(0, BLOCK)
-    return expert_keys(tl.load(front + 2 * SHARED + expert, expert < EXPERTS, 0.0), EXPERTS)
+    """In parts of a warp's width. Every warp then holds them all, and ranks without a barrier."""
+    keys = ()
+    for first in tl.static_range(0, BLOCK, _WARP):
+        expert = first + tl.arange(0, _WARP)
+        logits = tl.load(front + 2 * SHARED + expert, expert < EXPERTS, 0.0)
+        keys += (expert_keys(logits, expert, EXPERTS, BLOCK),)
+    return keys
 
 
 @triton.jit
-def _scaled(x, scales):
-    """x with each block of its last axis multiplied by one of `scales` [n, blocks]."""
-    split = tl.reshape(x, (scales.shape[0], scales.shape[1], FP8_BLOCK))
-    return tl.reshape(split * scales[:, :, None], x.shape)
+def _best(keys, ceiling):
+    """The greatest key up to `ceiling`. The gaps of greater ones wrap round."""
+    gaps = (ceiling - keys[0]).to(tl.uint32, bitcast=True)
+    for part in tl.static_range(1, len(keys)):
+        gaps = tl.minimum(gaps, (ceiling - keys[part]).to(tl.uint32, bitcast=True))
+    return ceiling - tl.min(gaps).to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def _in_runs(x, dtype: tl.constexpr):
+    """x [1, n] as runs of values within ±8, and the scale of each run."""
+    runs = tl.reshape(x, (1, x.shape[1] // _RUN, _RUN))
+    scales = tl.maximum(tl.max(tl.abs(runs), 2), 1e-20) * 0.125
+    return (runs * (1.0 / scales)[:, :, None]).to(dtype), scales
+
+
+@triton.jit
+def _halves(x):
+    halves = tl.reshape(x, (x.shape[0], x.shape[1], 2, x.shape[2] // 2))
+    return tl.split(tl.permute(halves, (0, 1, 3, 2)))
+
+
+@triton.jit
+def _pairs(x):
+    """Runs of 16 as eight tensors of neighbours, which each thread already holds."""
+    parts = (x,)
+    for _ in tl.static_range(3):
+        halves = ()
+        for index in tl.static_range(len(parts)):
+            halves += _halves(parts[index])
+        parts = halves
+    return parts
+
+
+@triton.jit
+def _multiply_add(a, b, c):
+    if a.dtype == tl.float16 and not INTERPRETED:  # LLVM would pair the halves badly
+        return tl.inline_asm_elementwise(
+            "fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.float16, True, 2
+        )
+    else:
+        return a * b + c
+
+
+@triton.jit
+def _product(weights, runs, scales):
+    """Each row of FP8 weights times the runs. Eight products add up in the runs' type.
+
+    Float16 takes a third of float32's instructions, and 8 * 8 * 448 is within its range.
+    """
+    weights = tl.reshape(weights, (weights.shape[0], runs.shape[1], _RUN)).to(runs.dtype)
+    left, right = _pairs(weights), _pairs(runs)
+    sums = tl.zeros_like(left[0])
+    for index in tl.static_range(len(left)):
+        sums = _multiply_add(left[index], right[index], sums)
+    return tl.sum(tl.sum(sums.to(tl.float32), 2) * scales, 1)
 
 
 @triton.jit
 def row_up(
     residual, gain, eps, front, weight, weight_scales, out,
     WIDTH: tl.constexpr, INNER: tl.constexpr, SHARED: tl.constexpr, EXPERTS: tl.constexpr,
-    EXPERT_BLOCK: tl.constexpr, OUTPUTS: tl.constexpr, BLOCK: tl.constexpr,
+    EXPERT_BLOCK: tl.constexpr, OUTPUTS: tl.constexpr, BLOCK: tl.constexpr, FINE: tl.constexpr,
 ):  # fmt: skip
     """Program (n, rank) makes OUTPUTS values of `silu(gate) * up` for the expert of that rank."""
     STEPS: tl.constexpr = WIDTH // FP8_BLOCK
@@ -37,20 +97,21 @@ def row_up(
     release()
     keys = _keys(front, SHARED, EXPERTS, EXPERT_BLOCK)
     x = spread_like(tl.load(residual + column, inside, 0.0), weight + column)
-    best = tl.max(keys)
+    best = _best(keys, 2**31 - 1)
     for _ in range(rank):
-        best = tl.max(tl.where(keys < best, keys, -(2**31)))
-    expert = ~best & (EXPERT_BLOCK - 1)
-    weights = weight + expert.to(tl.int64) * 2 * INNER * WIDTH + output[:, None] * WIDTH + column
+        best = _best(keys, best - 1)
+    expert = (~best & (EXPERT_BLOCK - 1)).to(tl.int64)
+    weights = weight + (expert * 2 * INNER + output[:, None]) * WIDTH + column
     up_weights = tl.load(weights, inside, 0.0, eviction_policy="evict_first")
     gate_weights = tl.load(weights + INNER * WIDTH, inside, 0.0, eviction_policy="evict_first")
-    step = tl.arange(0, BLOCK // FP8_BLOCK)[None, :]
-    scales = weight_scales + (expert * 2 * INNER + first) // FP8_BLOCK * STEPS + step
-    up_scales = tl.load(scales, step < STEPS, 0.0)
-    gate_scales = tl.load(scales + INNER // FP8_BLOCK * STEPS, step < STEPS, 0.0)
-    x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gains
-    gate = tl.sum(gate_weights.to(tl.float32) * _scaled(x, gate_scales), 1)
-    up = tl.sum(up_weights.to(tl.float32) * _scaled(x, up_scales), 1)
+    step = tl.arange(0, BLOCK // _RUN)[None, :] // (FP8_BLOCK // _RUN)
+    weight_scales += (expert * 2 * INNER + first) // FP8_BLOCK * STEPS + step
+    up_scales = tl.load(weight_scales, step < STEPS, 0.0)
+    gate_scales = tl.load(weight_scales + INNER // FP8_BLOCK * STEPS, step < STEPS, 0.0)
+    runs, scales = _in_runs(x * gains, FINE)
+    scales *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+    up = _product(up_weights, runs, scales * up_scales)
+    gate = _product(gate_weights, runs, scales * gate_scales)
     tl.store(out + rank * INNER + output, silu(gate) * up)
 
 
@@ -59,43 +120,40 @@ def row_down(
     residual, x, front, weight, weight_scales, shared_weight, out,
     WIDTH: tl.constexpr, INNER: tl.constexpr, SHARED: tl.constexpr, EXPERTS: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr, TOP_K: tl.constexpr, RANKS: tl.constexpr, OUTPUTS: tl.constexpr,
-    INNER_BLOCK: tl.constexpr, SHARED_BLOCK: tl.constexpr,
+    INNER_BLOCK: tl.constexpr, SHARED_BLOCK: tl.constexpr, FINE: tl.constexpr,
 ):  # fmt: skip
     """Adds every chosen expert and the shared one to OUTPUTS values of the residual."""
     STEPS: tl.constexpr = INNER // FP8_BLOCK
     release()
     first = tl.program_id(0) * OUTPUTS
-    output = first + tl.arange(0, OUTPUTS)
+    output, lane = first + tl.arange(0, OUTPUTS), tl.arange(0, SHARED_BLOCK)[None, :]
+    shared = tl.load(shared_weight + output[:, None] * SHARED + lane, lane < SHARED, 0.0)
     # `front` and the residual are older than `row_up`, which releases only after its own wait.
     keys = _keys(front, SHARED, EXPERTS, EXPERT_BLOCK)
     # The chosen experts' inputs lie side by side, as one long row.
     column = tl.arange(0, RANKS * INNER_BLOCK)[None, :]
-    step = tl.arange(0, RANKS * INNER_BLOCK // FP8_BLOCK)[None, :]
-    rank, step_rank = column // INNER_BLOCK, step // (INNER_BLOCK // FP8_BLOCK)
-    column, step = column % INNER_BLOCK, step % (INNER_BLOCK // FP8_BLOCK)
-    expert, step_expert, logits = 0 * rank, 0 * step, tl.full(step.shape, -float("inf"), tl.float32)
-    best = 2**31 - 1
-    for index in tl.static_range(TOP_K):
-        best = tl.max(tl.where(keys < best, keys, -(2**31)))
-        expert = tl.where(rank == index, ~best & (EXPERT_BLOCK - 1), expert)
-        step_expert = tl.where(step_rank == index, ~best & (EXPERT_BLOCK - 1), step_expert)
-        logits = tl.where(step_rank == index, logit_of(best), logits)
+    step = tl.arange(0, RANKS * INNER_BLOCK // _RUN)[None, :]
+    rank, step_rank = column // INNER_BLOCK, step // (INNER_BLOCK // _RUN)
+    column, step = column % INNER_BLOCK, step % (INNER_BLOCK // _RUN) // (FP8_BLOCK // _RUN)
+    top = _best(keys, 2**31 - 1)
+    best, key, step_key, mass = top, 0 * rank + top, 0 * step + top, 1.0
+    for index in tl.static_range(1, TOP_K):
+        best = _best(keys, best - 1)
+        key = tl.where(rank == index, best, key)
+        step_key = tl.where(step_rank == index, best, step_key)
+        mass += tl.exp(logit_of(best) - logit_of(top))
     inside = (rank < TOP_K) & (column < INNER)
-    at = (expert.to(tl.int64) * WIDTH + output[:, None]) * INNER + column
+    at = ((~key & (EXPERT_BLOCK - 1)).to(tl.int64) * WIDTH + output[:, None]) * INNER + column
     weights = tl.load(weight + at, inside, 0.0, eviction_policy="evict_first")
-    scale_at = (step_expert * WIDTH + first) // FP8_BLOCK * STEPS + step
-    mass = tl.exp(logits - tl.max(logits))
-    shares = mass * (INNER_BLOCK // FP8_BLOCK / tl.sum(mass))
-    scales = tl.load(weight_scales + scale_at, step < STEPS, 0.0) * shares
+    scale_at = ((~step_key & (EXPERT_BLOCK - 1)) * WIDTH + first) // FP8_BLOCK * STEPS + step
+    shares = tl.load(weight_scales + scale_at, step < STEPS, 0.0)
+    shares *= tl.exp(logit_of(step_key) - logit_of(top)) / mass
 
-    lane = tl.arange(0, SHARED_BLOCK)[None, :]
-    shared = tl.load(shared_weight + output[:, None] * SHARED + lane, lane < SHARED, 0.0)
     inner = silu(spread_like(tl.load(front + lane, lane < SHARED, 0.0), shared_weight + lane))
     inner *= tl.load(front + SHARED + lane, lane < SHARED, 0.0)
     share = tl.sigmoid(tl.load(front + 2 * SHARED + EXPERTS))
     total = tl.load(residual + output) + share * tl.sum(shared.to(tl.float32) * inner, 1)
     wait()
     column += rank * INNER
-    values = spread_like(tl.load(x + column, inside, 0.0), weight + column)
-    total += tl.sum(weights.to(tl.float32) * _scaled(values, scales), 1)
-    tl.store(out + output, total)
+    runs, scales = _in_runs(spread_like(tl.load(x + column, inside, 0.0), weight + column), FINE)
+    tl.store(out + output, total + _product(weights, runs, scales * shares))

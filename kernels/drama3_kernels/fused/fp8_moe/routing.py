@@ -17,10 +17,8 @@ def _orderable(bits):
 
 
 @triton.jit
-def expert_keys(logits, EXPERTS: tl.constexpr):
+def expert_keys(logits, expert, EXPERTS: tl.constexpr, BLOCK: tl.constexpr):
     """Distinct integers ordered like the logits: the expert's number replaces the lowest bits."""
-    BLOCK: tl.constexpr = logits.shape[0]
-    expert = tl.arange(0, BLOCK)
     keys = (_orderable(logits.to(tl.int32, bitcast=True)) & -BLOCK) | (expert ^ (BLOCK - 1))
     return tl.where(expert < EXPERTS, keys, -(2**31))
 
@@ -68,14 +66,14 @@ def norm_and_quantize(
 
 @triton.jit(do_not_specialize=["rows"])
 def route(
-    front, slots, counts, active, members, shares, shared_inner, rows,
+    front, slots, counts, members, shares, shared_inner, rows,
     FRONT: tl.constexpr, PARTS: tl.constexpr, SHARED: tl.constexpr, EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr, RANKS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Program (row, 0) routes the row; the others activate a block of its shared expert.
 
-    `members[expert]` lists pairs `rank * rows + row`, `counts[expert]` of them. `active` lists the
-    experts that have any, `counts[EXPERTS]` of them. The order of either changes no result.
+    `members[expert]` lists pairs `rank * rows + row`, `counts[expert]` of them. Their order changes
+    no result.
     """
     row, job = tl.program_id(0), tl.program_id(1)
     live = tl.load(slots + row) > 0
@@ -91,11 +89,8 @@ def route(
     elif live:
         expert, rank = tl.arange(0, BLOCK), tl.arange(0, RANKS)
         logits = sum_parts(front, rows * FRONT, 2 * SHARED + expert, expert < EXPERTS, PARTS)
-        chosen, weights = _top_experts(expert_keys(logits, EXPERTS), TOP_K, RANKS)
+        chosen, weights = _top_experts(expert_keys(logits, expert, EXPERTS, BLOCK), TOP_K, RANKS)
         pair, real = rank * rows + row, rank < TOP_K
         place = tl.atomic_add(counts + chosen, 1, real, sem="relaxed")
-        opens = real & (place == 0)
-        order = tl.atomic_add(counts + EXPERTS + 0 * rank, 1, opens, sem="relaxed")
         tl.store(members + chosen * rows + place, pair, real)
         tl.store(shares + pair, weights, real)
-        tl.store(active + order, chosen, opens)
