@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import queue
 import time
 from collections import deque
@@ -44,11 +45,14 @@ class _Stream:
     handle: int | None = None  # the decoder's
     end: StagePayload | None = None
     bulk: bool = False
-    yielded: bool = False  # a release is among its packets, and a live take may need the handle
+    yielded: bool = False  # a release is among its packets
 
-    def urgency(self, now: float) -> tuple[float, bool, float]:
+    def urgency(self, now: float, crowded: bool) -> tuple[float, float, float]:
+        """In a `crowded` decoder, the first of bulk are those about to give their handles back."""
         due = self.packets[0].due
-        return max(due, now + _LIVE_FIRST_S) if self.bulk else due, not self.yielded, due
+        closing = crowded and self.handle is not None and (self.yielded or self.end is not None)
+        left = len(self.packets) if closing else math.inf
+        return max(due, now + _LIVE_FIRST_S) if self.bulk else due, left, due
 
 
 class VocoderScheduler:
@@ -175,9 +179,10 @@ class VocoderScheduler:
         # A live packet may come at any time, and must then wait for this call.
         listeners = not all(stream.bulk for stream in self._streams.values())
         bulk_frames = -(-self._max_call_frames // 2) if listeners else self._max_call_frames
+        crowded = self._free_handles < self._kept_for_live
         owed, self._passed_over_bulk = self._passed_over_bulk, False
         for request_id, stream in sorted(
-            self._ready.items(), key=lambda item: item[1].urgency(now)
+            self._ready.items(), key=lambda item: item[1].urgency(now, crowded)
         ):
             if stream.bulk and urgent and not owed:
                 self._passed_over_bulk = True
