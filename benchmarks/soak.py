@@ -107,7 +107,7 @@ async def _soak(
 ) -> list[str]:
     totals, problems, footprints = Counter[str](), list[str](), []
     since, cast = time.monotonic(), Cast()
-    print("requests  seconds  API MiB  stages MiB  open files")
+    print("requests  seconds  API MiB  stages MiB  open files  problems")
     for round_ in range(_ROUNDS):
         numbers = range(requests * round_ // _ROUNDS, requests * (round_ + 1) // _ROUNDS)
         sent, wrong = await send_mix(url, numbers, concurrency, cast, ffmpeg)
@@ -118,7 +118,8 @@ async def _soak(
         api, stages, files = _footprint()
         footprints.append((api, stages))
         seconds = time.monotonic() - since
-        print(f"{numbers.stop:8} {seconds:8.0f} {api:8.1f} {stages:11.1f} {files:11}", flush=True)
+        row = f"{numbers.stop:8} {seconds:8.0f} {api:8.1f} {stages:11.1f} {files:11}"
+        print(f"{row} {len(problems):9}", flush=True)
     print("Sent:", ", ".join(f"{count} {group}" for group, count in totals.items()))
     verdicts = ", ".join(f"{count} {name}" for name, count in cast.verdicts.items())
     print(f"Takes checked against {len(cast.takes)} voices: {verdicts}")
