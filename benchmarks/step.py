@@ -3,7 +3,6 @@
 python -m benchmarks.step [--model-path FOLDER] [--steps 1 8 64 60+704]
 """
 
-import argparse
 import tempfile
 from collections import Counter
 from dataclasses import replace
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import DeviceType
 
+from benchmarks.opening import argument_parser, open_gpu
 from drama3_kernels import fused
 from drama3_kernels.fused import tiles
 from drama3_kernels.launch import compile_only
@@ -127,7 +127,7 @@ def report(model: Model, steps: list[tuple[int, int]], by_kernel: bool) -> None:
         for step in steps:
             DummyStep.typical(model.abridged(), *step).step()
     limit, timer = read_bandwidth(), Timer()
-    print(f"{torch.cuda.get_device_name()}, which reads {limit / 1e12:.2f} TB/s. Times in ms.\n")
+    print(f"The card reads {limit / 1e12:.2f} TB/s. Times in ms.\n")
     columns = [
         "Decode rows",
         "Prompt rows",
@@ -165,7 +165,7 @@ def _step(text: str) -> tuple[int, int]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser("step", __doc__)
     parser.add_argument("--model-path", type=Path, help="default: new synthetic weights, 42 GB")
     parser.add_argument(
         "--steps",
@@ -176,6 +176,7 @@ def main() -> None:
     )
     parser.add_argument("--by-kernel", action="store_true", help="also list each kernel's time")
     arguments = parser.parse_args()
+    open_gpu(parser)
     print(f"Tiles: {tiles.load()}")
     with tempfile.TemporaryDirectory(prefix="drama3-step-") as scratch:
         model = load_model(arguments.model_path or write_checkpoint(Path(scratch), "full"))

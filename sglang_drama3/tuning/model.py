@@ -6,7 +6,7 @@ step that it is part of.
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -64,7 +64,7 @@ def served_shapes() -> list[Shape]:
 def tune(model: Model, buckets: Sequence[int] = tiles.ROW_BUCKETS) -> Iterator[Gain]:
     """Fills `tiles.table`, one step size after another."""
     dummies = _dummies(model, buckets)
-    work = list(zip(dummies, _compile_candidates(dummies), strict=True))
+    work = list(zip(dummies, compile_candidates([dummy.step for dummy in dummies]), strict=True))
     timer = Timer()
     for dummy, problems in work:
         before = timer.seconds(dummy.repeat, _REPLAYS)
@@ -90,14 +90,14 @@ def _dummies(model: Model, buckets: Sequence[int]) -> list[DummyStep]:
     return [DummyStep.typical(model, *step) for step in steps]
 
 
-def _compile_candidates(dummies: list[DummyStep]) -> list[list[tiles.Problem]]:
-    """Returns the problems that each dummy is the first to pose."""
+def compile_candidates(steps: list[Callable[[], None]]) -> list[list[tiles.Problem]]:
+    """Returns the problems that each step is the first to pose."""
     seen: set[tiles.Problem] = set()
     posed = []
     with compile_only():
-        for dummy in dummies:
+        for step in steps:
             with tiles.watch() as problems:
-                dummy.step()
+                step()
             posed.append([problem for problem in problems if problem not in seen])
             seen.update(problems)
             options = {
@@ -110,7 +110,7 @@ def _compile_candidates(dummies: list[DummyStep]) -> list[list[tiles.Problem]]:
                 tiles.table.update(
                     {name: each[index % len(each)] for name, each in options.items()}
                 )
-                dummy.step()
+                step()
             tiles.table.update(kept)
     return posed
 

@@ -1,6 +1,7 @@
 """Every kernel variant that a full-size server launches, compiled for cards that are not here."""
 
 import re
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from drama3_kernels.fused import tiles
 from drama3_kernels.launch import compile_only
 from sglang_drama3.engine.tables import table_layout
-from sglang_drama3.tuning.model import served_shapes
+from sglang_drama3.tuning.model import compile_candidates, served_shapes
 from tests.kernels.compiling import SHARED_MEMORY, compiled_for, resources
 from tests.kernels.real_shapes import REAL, abridged_model, random_weights
 
@@ -31,19 +32,30 @@ def capability(request):
     return request.param
 
 
+def served_steps(*state_dtypes):
+    weights = random_weights(REAL, "meta")
+    for state_dtype in state_dtypes:
+        model, pools = abridged_model(weights, state_dtype)
+        for shape in served_shapes():
+            layout = table_layout(shape, len(weights.embeddings.codes))
+            batch = layout.batch(pools.slot_table.new_empty(layout.words), pools.slot_table)
+            yield partial(model.step, batch)
+
+
+def distinct(made):
+    finished = [kernel.result() if hasattr(kernel, "result") else kernel for kernel in made]
+    return list({kernel.hash: kernel for kernel in finished}.values())
+
+
 @pytest.fixture(scope="module")
 def kernels(capability):
-    weights, table = random_weights(REAL, "meta"), tiles.shipped_table_path(divmod(capability, 10))
+    table = tiles.shipped_table_path(divmod(capability, 10))
     with mock.patch.dict(tiles.table, clear=True), compiled_for(capability) as made, compile_only():
         if table.exists():
             tiles.read(table)
-        for state_dtype in (torch.bfloat16, torch.float32):
-            model, pools = abridged_model(weights, state_dtype)
-            for shape in served_shapes():
-                layout = table_layout(shape, len(weights.embeddings.codes))
-                model.step(layout.batch(pools.slot_table.new_empty(layout.words), pools.slot_table))
-    finished = [kernel.result() if hasattr(kernel, "result") else kernel for kernel in made]
-    return list({kernel.hash: kernel for kernel in finished}.values())
+        for step in served_steps(torch.bfloat16, torch.float32):
+            step()
+    return distinct(made)
 
 
 def describe(kernel):
@@ -82,3 +94,13 @@ def test_dense_products_use_the_matrix_units_and_spill_nothing(kernels, capabili
     for kernel in dense:
         assert re.search(BFLOAT16_PRODUCT[capability], kernel.asm["ptx"]), describe(kernel)
         assert resources(kernel).spilled == 0, describe(kernel)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(3600)
+def test_every_candidate_of_the_tuner_compiles_for_a_b300():
+    with mock.patch.dict(tiles.table, clear=True), compiled_for(103) as made:
+        compile_candidates(list(served_steps(torch.bfloat16)))
+    kernels = distinct(made)
+    assert len(kernels) > 150
+    assert [describe(each) for each in kernels if each.metadata.shared > SHARED_MEMORY[103]] == []
