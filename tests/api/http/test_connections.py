@@ -15,7 +15,7 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 from websockets.sync.client import connect
 
 from sglang_drama3.api.http.server import _Deadlines
-from tests.api.helpers import SPEECH, speak
+from tests.api.helpers import speak
 from tests.api.scripted import serve_scripted, wait_until
 from tests.servers import ROOT
 
@@ -68,15 +68,14 @@ def test_replies_sessions_and_pooled_connections_outlast_the_deadline(impatient)
     address = "127.0.0.1", impatient.port
     with (
         socket.create_connection(address, 60) as pooled,
-        connect(f"ws://127.0.0.1:{impatient.port}{SPEECH}/stream") as session,
+        connect(f"ws://127.0.0.1:{impatient.port}/v1/tts/live") as session,  # it may stay idle
     ):
         pooled.sendall(HEALTH)
         wait_until(lambda: pooled.recv(1000).endswith(b"}"))
         impatient.backend.script.pause_s = PATIENCE_S / 3
         with httpx.Client(base_url=impatient.url, timeout=60) as client:
             assert speak(client).status_code == 200
-        session.send('{"type": "session.config"}')
-        assert "session.configured" in session.recv(60)
+        assert session.ping().wait(60)
         pooled.sendall(HEALTH)
         assert pooled.recv(12) == b"HTTP/1.1 200"
 
