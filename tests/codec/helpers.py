@@ -13,7 +13,6 @@ from sglang_drama3.synthetic.noise import Noise
 from tests.kernels.compiling import compiled_for
 
 CPU = torch.device("cpu")
-SHARED_MEMORY = {90: 232_448, 103: 232_448, 120: 101_376}  # of one program, by capability
 # Nothing here is a real size, few are powers of two, and the window is shorter than a packet.
 ODD_SIZES = {
     "samples_per_frame": 144,
@@ -53,11 +52,7 @@ def write_codec(folder, sizes, device=CPU):
 def tiles_for(capability):
     """`compiled_for`, with the tiles that such a card is served by."""
     shipped = tiles.shipped_table_path(divmod(capability, 10))
-    with (
-        compiled_for(capability) as kernels,
-        mock.patch.object(tiles, "_shared_memory", SHARED_MEMORY.get),
-        mock.patch.dict(tiles.table, clear=True),
-    ):
+    with compiled_for(capability) as kernels, mock.patch.dict(tiles.table, clear=True):
         if shipped.exists():
             tiles.read(shipped)
         yield kernels

@@ -16,8 +16,8 @@ from sglang_drama3.codec.graphs import BUCKETS
 from sglang_drama3.codec.layout import tensor_shapes
 from sglang_drama3.codec.network import DecoderNetwork
 from sglang_drama3.tuning.codec import compile_tiles, list_jobs
-from tests.codec.helpers import SHARED_MEMORY, tiles_for
-from tests.kernels.compiling import resources
+from tests.codec.helpers import tiles_for
+from tests.kernels.compiling import SHARED_MEMORY, resources
 
 pytestmark = pytest.mark.slow
 META = torch.device("meta")

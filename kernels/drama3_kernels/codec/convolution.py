@@ -125,7 +125,7 @@ def codec_conv(
         low, high = tl.split(tl.permute(tl.reshape(y, (BLOCK_M, 2, MORE_N)), (0, 2, 1)))
         parts = low, high, more
     else:
-        parts = (y,)
+        parts = (y,)  # type: ignore[assignment]
     for part in tl.static_range(COLUMNS // PART_N):
         column = first_column + part * PART_N
         if not EARLY:

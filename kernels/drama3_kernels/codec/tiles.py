@@ -1,19 +1,18 @@
 """Tiles of the codec's matrix products: a default by rule, the candidates, and tuned tables."""
 
-import json
 import math
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import triton
 
+from drama3_kernels import tile_tables
 from drama3_kernels.codec.layers import Conv
 from drama3_kernels.fused import tiles as model_tiles
-from drama3_kernels.launch import INTERPRETED, blocks
+from drama3_kernels.launch import INTERPRETED, blocks, shared_memory
 
-FORMAT = 1
 _SCRATCH = 2048  # bytes of shared memory for barriers and reductions
 _WAVE = 132  # programs that run at once when each takes a multiprocessor
 
@@ -160,7 +159,7 @@ def _default(problem: Problem) -> Tile:
     if kind == "normed":
         return NORMED
     tile = next((tile for tile in LADDER if size <= _WAVE * tile.rows * tile.columns), LADDER[-1])
-    shallow = taps == 1 and channels <= 1024
+    shallow = taps * channels <= (1024 if taps == 1 else 256)
     return SHALLOW if shallow and tile.columns >= SHALLOW.columns else tile
 
 
@@ -193,8 +192,7 @@ def _fitted(problem: Problem, tile: Tile) -> Tile:
     driver = triton.runtime.driver.active
     if tile[:4] == LADDER[-1][:4] and driver.get_current_target().arch >= 100:
         tile = tile._replace(warps=8)  # four spill as they unload tensor memory
-    limit = _shared_memory(driver.get_current_device())
-    while _buffers(problem, tile) > limit - _SCRATCH:
+    while _buffers(problem, tile) > shared_memory() - _SCRATCH:
         if tile.stages > 3 or tile.depth <= 32:
             tile = tile._replace(stages=tile.stages - 1)
         else:
@@ -206,11 +204,6 @@ def _buffers(problem: Problem, tile: Tile) -> int:
     """Bytes of shared memory for the operands in flight."""
     columns = problem.channels if problem.kind == "unit" else tile.columns
     return 2 * (tile.rows + columns) * tile.depth * tile.stages
-
-
-@cache
-def _shared_memory(device: int) -> int:
-    return triton.runtime.driver.active.utils.get_device_properties(device)["max_shared_mem"]
 
 
 def user_table_path() -> Path:
@@ -234,15 +227,7 @@ def load() -> None:
 
 
 def read(path: Path) -> None:
-    try:
-        saved = json.loads(path.read_bytes())
-        if saved["format"] != FORMAT:
-            raise ValueError(f"format {saved['format']} is not {FORMAT}")
-        tiles = {name: _parse(*map(int, values)) for name, values in saved["tiles"].items()}
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(
-            f"{path} is not a tile table ({error}); delete it or tune again"
-        ) from error
+    tiles = tile_tables.read(path, _parse)
     table.clear()
     table.update(tiles)
 
@@ -253,10 +238,4 @@ def _parse(*values: Any) -> Tile:
 
 
 def write(path: Path) -> None:
-    tiles = ",\n".join(f'    "{name}": {list(map(int, tile))}' for name, tile in table.items())
-    head = {"format": FORMAT, "card": torch.cuda.get_device_name(), "columns": Tile._fields}
-    lines = "".join(f'  "{key}": {json.dumps(value)},\n' for key, value in head.items())
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(".partial")
-    draft.write_text(f'{{\n{lines}  "tiles": {{\n{tiles}\n  }}\n}}\n')
-    draft.replace(path)
+    tile_tables.write(path, table, Tile._fields)
