@@ -9,6 +9,7 @@ from drama3_kernels.batch import SEGMENT_ROWS
 from drama3_kernels.launch import block, blocks, shared_memory
 
 _SCRATCH = 2048  # bytes of shared memory for barriers and reductions
+_DEEPEST = 512  # inputs of one product; Triton 3.8 fails to compile more for Blackwell
 _PROGRAMS = 132  # enough to fill a card
 
 
@@ -136,7 +137,7 @@ def _dense_tiles(problem: Problem) -> list[Tile]:
         most = _PROGRAMS // (blocks(outputs, m) * blocks(rows, n)) if kind == "split" else 1
         splits = next((s for s in (8, 4, 2) if s <= most and inputs % (s * depth) == 0), 1)
         tiles += _fitted(Tile(m, n, depth, splits, warps, stages), 2 * (m + n) * depth)
-    if kind == "split" and rows <= 64 and inputs == block(inputs) >= 64:
+    if kind == "split" and rows <= 64 and 64 <= inputs == block(inputs) <= 4 * _DEEPEST:
         # Each program loads a quarter of the inputs' weights at once, before it waits.
         n, depth = max(8, rows), inputs // 4
         tiles += _fitted(Tile(64, n, depth, 4), 2 * (64 + n) * depth)
