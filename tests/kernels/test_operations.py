@@ -25,9 +25,9 @@ STATE_STEPS = (
     ["one row", "49 of 64 rows", "two snapshots"] if ON_GPU else ["one row", "short prompts"]
 )
 
-# The worst row's relative error. One rounding to bfloat16 gives 0.0017, and to FP8 0.027. A
-# routed expert has three of the latter in a row; losing the least of eight would give 0.2.
-FLOAT32_LIMIT, BFLOAT16_LIMIT, FP8_LIMIT = 1e-4, 0.025, 0.1
+# The worst row's relative error. One rounding to bfloat16 gives 0.0017. Experts with FP8 inputs
+# are judged by a reference that rounds as they do; losing the least of eight would give 0.2.
+FLOAT32_LIMIT, BFLOAT16_LIMIT, FP8_LIMIT = 1e-4, 0.025, 0.01
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -1,6 +1,5 @@
 """The tile that each kernel takes, from a tuned table or else by default."""
 
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -9,10 +8,11 @@ from pathlib import Path
 
 import torch
 
+from drama3_kernels import tile_tables
 from drama3_kernels.fused.tile_candidates import LIBRARY as LIBRARY
 from drama3_kernels.fused.tile_candidates import Problem, Tile, candidates
 
-FORMAT = 1
+FORMAT = tile_tables.FORMAT
 ROW_BUCKETS = (1, 4, 8, 16, 32, 64, 128, 192, 256, 320, 384, 512, 768, 1280)
 
 table: dict[str, Tile] = {}
@@ -65,28 +65,11 @@ def load() -> str:
 
 
 def read(path: Path, *later: Path) -> None:
-    tiles = {name: tile for each in (path, *later) for name, tile in _parse(each).items()}
+    tables = [tile_tables.read(each, Tile) for each in (path, *later)]
     table.clear()
-    table.update(tiles)
-
-
-def _parse(path: Path) -> dict[str, Tile]:
-    try:
-        saved = json.loads(path.read_bytes())
-        if saved["format"] != FORMAT:
-            raise ValueError(f"format {saved['format']} is not {FORMAT}")
-        return {name: Tile(*map(int, values)) for name, values in saved["tiles"].items()}
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(
-            f"{path} is not a tile table ({error}); delete it or tune again"
-        ) from error
+    for tiles in tables:
+        table.update(tiles)
 
 
 def write(path: Path) -> None:
-    tiles = ",\n".join(f'    "{name}": {list(tile)}' for name, tile in table.items())
-    head = {"format": FORMAT, "card": torch.cuda.get_device_name(), "columns": Tile._fields}
-    lines = "".join(f'  "{key}": {json.dumps(value)},\n' for key, value in head.items())
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    partial.write_text(f'{{\n{lines}  "tiles": {{\n{tiles}\n  }}\n}}\n')
-    partial.replace(path)
+    tile_tables.write(path, table, Tile._fields)
