@@ -32,8 +32,6 @@ _MAX_MARKS = 100
 _MARK_RUN = regex.compile(rf"(?<!\p{{M}})\p{{M}}{{{_MAX_MARKS + 1}}}")
 _SAVE_AS = "save it as plain text in UTF-8"
 _SAMPLE_BYTES = 4096
-_ASCII = bytes(range(128))
-_WESTERN_PRIOR = 8
 
 
 class TextFileError(ValueError):
@@ -113,9 +111,8 @@ def codec_name(encoding: str) -> str:
 def _guess(data: bytes, sample_bytes: int, among: tuple[str, ...] | None = None) -> str:
     import chardet
 
-    candidates = chardet.detect_all(
+    best = chardet.detect(
         data,
-        ignore_threshold=True,
         encoding_era=chardet.EncodingEra.MODERN_WEB,
         max_bytes=max(sample_bytes, 1),
         compat_names=False,
@@ -123,11 +120,6 @@ def _guess(data: bytes, sample_bytes: int, among: tuple[str, ...] | None = None)
         include_encodings=among,
         no_match_encoding="utf-8",
     )
-    # Windows-1252 is the commonest by far, which counts while few bytes tell the encodings apart:
-    # by its score alone, `Non è vero` is Russian.
-    telling = len(data[:sample_bytes].translate(None, _ASCII))
-    weights = {"cp1252": 1 + _WESTERN_PRIOR / max(telling, 1)}
-    best = max(candidates, key=lambda c: c["confidence"] * weights.get(c["encoding"] or "", 1))
     return best["encoding"] or "utf-8"  # None is its word for bytes that look like no text
 
 
