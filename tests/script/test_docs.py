@@ -56,3 +56,12 @@ def test_the_tables_give_every_default():
     documented = dict(re.findall(r"^\| `(\w+)` \| (-?\d+) \|", DOCS, re.MULTILINE))
     defaults = ScriptSettings().model_dump(exclude={"guard"}) | GuardSettings().model_dump()
     assert {name: float(value) for name, value in documented.items()} == defaults
+
+
+@pytest.mark.slow
+def test_the_readmes_requests(server, tmp_path):
+    readme = (ROOT / "README.md").read_text().replace(":8000", f":{server.port}")
+    requests = "".join(re.findall(r"^```bash\n(curl.*?)^```", readme, re.MULTILINE | re.DOTALL))
+    subprocess.run(["bash", "-ec", requests], cwd=tmp_path, check=True)
+    httpx.delete(f"{server.url}/v1/audio/voices/anna").raise_for_status()
+    assert soundfile.info(tmp_path / "live.mp3").duration > 0.2

@@ -18,7 +18,7 @@ def _keys(front, SHARED: tl.constexpr, EXPERTS: tl.constexpr, BLOCK: tl.constexp
     for first in tl.static_range(0, BLOCK, _WARP):
         expert = first + tl.arange(0, _WARP)
         logits = tl.load(front + 2 * SHARED + expert, expert < EXPERTS, 0.0)
-        keys += (expert_keys(logits, expert, EXPERTS, BLOCK),)
+        keys += (expert_keys(logits, expert, EXPERTS, BLOCK),)  # type: ignore[assignment]
     return keys
 
 
