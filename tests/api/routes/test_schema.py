@@ -28,6 +28,9 @@ OPERATIONS = [
     ("POST", f"{SPEECH}/batch"),
     ("GET", f"{SPEECH}/{{speech_id}}"),
     ("POST", "/v1/audio/encode"),
+    ("POST", "/v1/audio/decode"),
+    ("POST", "/v1/audio/infill"),
+    ("POST", "/v1/tts"),
     ("GET", VOICES),
     ("POST", VOICES),
     ("DELETE", f"{VOICES}/{{name}}"),
@@ -87,6 +90,8 @@ def _one_field_at_a_time(case):
     """A random body seldom passes every check, so each of its fields also joins a good request."""
     if case.path == SPEECH:
         good = {"input": LINE, "ref_audio_codes": codes(), "max_new_tokens": 3}
+    elif case.path == VOICES and case.media_type == "application/json":
+        good = {"name": "a", "take_id": "b"}
     elif case.path == VOICES:
         good = {"audio_sample": sound_file(), "name": "a", "consent": "b", "ref_text": "c"}
     else:

@@ -79,7 +79,8 @@ def test_the_vocoder_names_each_codec_call():
 
     audio = SimpleNamespace(samples=watched([np.zeros(2048, np.int16)]))
     decoder = SimpleNamespace(open_streams=0, open=int, prime=watched(None), launch=watched(audio))
-    vocoder = VocoderScheduler(decoder, SimpleNamespace(encode=watched(codes(0, 1))), 4, 64)
+    encoder = SimpleNamespace(batch_size=lambda _: 1, encode_batch=watched([codes(0, 1)]))
+    vocoder = VocoderScheduler(decoder, encoder, 4, 64)
     send(vocoder, "take", codes(0, 1), lead_in=True)
     send(vocoder, "take", codes(0, 1))
     assert vocoder.turn() and vocoder.turn()
