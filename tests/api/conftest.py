@@ -59,7 +59,7 @@ def start(checkpoint, tmp_path):
         yield start
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def clips(tmp_path_factory):
     """The folder that the `strict` server may read, which also holds its voices."""
     folder = tmp_path_factory.mktemp("media") / "clips"
@@ -70,10 +70,24 @@ def clips(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="package", params=BOTH)
-def strict(request, checkpoint, clips, tmp_path_factory):
+@pytest.fixture(params=BOTH)
+def strict(request):
     """A client, with the key, of a server that has low limits and every option in use."""
-    folder = tmp_path_factory.mktemp("strict")
+    return request.getfixturevalue(f"_strict_{request.param}")
+
+
+# One fixture with both parameters would start the real server again for every file.
+@pytest.fixture(scope="session")
+def _strict_scripted(checkpoint, clips, tmp_path_factory):
+    yield from _strict("scripted", checkpoint, clips, tmp_path_factory.mktemp("strict"))
+
+
+@pytest.fixture(scope="session")
+def _strict_real(checkpoint, clips, tmp_path_factory):
+    yield from _strict("real", checkpoint, clips, tmp_path_factory.mktemp("strict"))
+
+
+def _strict(kind, checkpoint, clips, folder):
     settings = {
         "api_key": KEY,
         "allowed_origins": ["https://studio.example"],
@@ -89,7 +103,7 @@ def strict(request, checkpoint, clips, tmp_path_factory):
         "script": {"max_lead_seconds": 2.0},
         "voices": {"dir": str(clips)},
     }
-    if request.param == "scripted":
+    if kind == "scripted":
         running = serve_scripted(checkpoint, folder / "store", **settings)
     else:
         config, preset = folder / "config.yaml", ROOT / "server_configs" / "drama3.yaml"

@@ -21,6 +21,7 @@ from tests.kernels.compiling import SHARED_MEMORY, resources
 
 pytestmark = pytest.mark.slow
 META = torch.device("meta")
+EXTREMES = BUCKETS[0], BUCKETS[-1]  # for the large cards; the exhaustive tests take every size
 
 
 @contextmanager
@@ -33,14 +34,14 @@ def compiling(capability):
     result += {kernel.hash: kernel for kernel in finished}.values()
 
 
-def compile_served(capability):
+def compile_served(capability, buckets=BUCKETS):
     config = CodecConfig()
     tensors = {name: torch.empty(size, device=META) for name, size in tensor_shapes(config).items()}
     weights = CodecWeights(config, tensors, META)
     decoder, encoder = (kind(weights, torch.float16) for kind in (DecoderNetwork, EncoderNetwork))
     state = decoder.new_state(1)
     with compiling(capability) as kernels, compile_only():
-        for frames in BUCKETS:
+        for frames in buckets:
             table = torch.empty(frames, decoder.table_width, dtype=torch.int32, device=META)
             decoder.synthesize(fast, state, table, decoder.transform(fast, state, table))
         samples = torch.empty(frames, config.samples_per_frame, dtype=torch.float16, device=META)
@@ -57,7 +58,7 @@ def constants(kernel):
 
 @pytest.fixture(scope="module")
 def hopper():
-    return compile_served(90)
+    return compile_served(90, EXTREMES)
 
 
 def assert_fit(kernels, capability, instruction):
@@ -81,11 +82,20 @@ def test_kernels_fit_hopper(hopper):
     assert_fit(hopper, 90, "wgmma")
 
 
-@pytest.mark.parametrize(("capability", "instruction"), [(103, "tcgen05.mma"), (120, "mma.sync")])
-def test_kernels_fit_blackwell(capability, instruction):
-    assert_fit(compile_served(capability), capability, instruction)
+@pytest.mark.parametrize(
+    ("capability", "instruction", "buckets"),
+    [
+        (103, "tcgen05.mma", EXTREMES),
+        (120, "mma.sync", BUCKETS),
+        pytest.param(90, "wgmma", BUCKETS, marks=pytest.mark.exhaustive),
+        pytest.param(103, "tcgen05.mma", BUCKETS, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_kernels_fit(capability, instruction, buckets):
+    assert_fit(compile_served(capability, buckets), capability, instruction)
 
 
+@pytest.mark.exhaustive
 def test_every_candidate_tile_compiles_for_blackwell():
     """Each once, in the first product that `tune` tries it for."""
     with compiling(103) as kernels:

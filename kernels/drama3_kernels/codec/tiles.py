@@ -92,7 +92,7 @@ _OTHERS = (
 )
 # By channels; the first is the default. Other units run as two convolutions.
 UNITS = {
-    64: (UnitTile(Tile(128, 64, 64, 4, 3), 1), UnitTile(Tile(128, 32, 64, 4, 2), 2)),
+    64: (UnitTile(Tile(128, 32, 64, 4, 2), 2), UnitTile(Tile(128, 64, 64, 4, 3), 1)),
     96: (
         UnitTile(Tile(128, 32, 32, 4, 4), 3),
         UnitTile(Tile(128, 32, 32, 8, 5, registers=128), 3),
