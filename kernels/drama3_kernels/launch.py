@@ -39,9 +39,9 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **meta: Any) -> None:
 def wait():
     """Blocks until every earlier kernel has ended. At least one program must call it.
 
-    Before it a kernel writes nothing, and reads only what no running kernel writes: weights, the
-    uploaded tables and earlier steps' state. If the previous kernel calls `release` after its own
-    `wait`, everything older than that kernel is safe too.
+    Before it a kernel writes only what no running kernel uses, and reads only what none writes:
+    weights, the uploaded tables and earlier steps' state. If the previous kernel calls `release`
+    after its own `wait`, everything older than that kernel is safe to read too.
     """
     if not INTERPRETED:
         gdc_wait()
