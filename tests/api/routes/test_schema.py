@@ -44,11 +44,20 @@ CASES = [
 
 
 @pytest.fixture(scope="module")
-def document(server):
+def documents(server):
     with connect(server) as client:
-        yield schemathesis.openapi.from_dict(client.get("/openapi.json").json())
+        reply = client.get("/openapi.json")
+        yield {
+            GenerationMode.POSITIVE: schemathesis.openapi.from_dict(reply.json()),
+            GenerationMode.NEGATIVE: schemathesis.openapi.from_dict(reply.json(object_hook=_text)),
+        }
         for name in client.get(f"{VOICES}?names_only=true").json()["uploaded_voice_names"]:
             client.delete(f"{VOICES}/{quote(name, safe='')}").raise_for_status()
+
+
+def _text(schema):
+    """Schemathesis 4.32 at times raises when it checks that a form with a file is invalid."""
+    return {"type": "string"} if schema.get("format") == "binary" else schema
 
 
 def test_the_document_lists_every_field_and_spelling(client):
@@ -60,9 +69,9 @@ def test_the_document_lists_every_field_and_spelling(client):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("method", "path", "mode"), CASES)
-def test_generated_requests(server, document, method, path, mode):
+def test_generated_requests(server, documents, method, path, mode):
     """The server has paths and URLs off, so generated ones go nowhere."""
-    operation, tried = document[path][method], set()
+    operation, tried = documents[mode][path][method], set()
 
     @seed(0)
     @settings(
