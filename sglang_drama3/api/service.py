@@ -21,7 +21,7 @@ from sglang_drama3.script.outcome import OutcomeStore
 from sglang_drama3.script.performer import Performer
 from sglang_drama3.script.rendering import Rendering
 from sglang_drama3.script.speech import Speech, new_seed
-from sglang_drama3.takes import Backend, Sampling
+from sglang_drama3.takes import Backend, Lane, Sampling
 from sglang_drama3.voices.encoder import ClipEncoder, codec_id
 from sglang_drama3.voices.store import VoiceStore
 
@@ -56,7 +56,8 @@ class Service:
         )
         self.metrics = Metrics(backend)
         self.metrics.open_requests.set_function(lambda: self._open)
-        self._open, self._draining = 0, False
+        self._open = self._live = 0  # places that are held, and the live ones among them
+        self._draining = False
         self._idle = asyncio.Event()
         self._turnstile = asyncio.Lock()
 
@@ -71,20 +72,25 @@ class Service:
             self._idle.clear()
             await self._idle.wait()
 
-    def admit(self, places: int = 1) -> AbstractContextManager[None]:
+    def admit(self, places: int = 1, lane: Lane = "live") -> AbstractContextManager[None]:
+        """Places for new work. It counts as live until its body has told its lane."""
         if not self.accepting:
             raise OverloadedError("the server is not taking requests: it is stopping or starting")
-        return self._hold(places)
+        return self.hold(places, lane)
 
     @contextmanager
-    def _hold(self, places: int) -> Iterator[None]:
-        if self._open + places > self.settings.max_requests:
+    def hold(self, places: int, lane: Lane) -> Iterator[None]:
+        """Places for work that has been admitted. Live work is never refused for bulk's sake."""
+        taken, live = (self._live, places) if lane == "live" else (self._open, 0)
+        if places and taken + places > self.settings.max_requests:
             raise OverloadedError("the server is full; try again shortly")
         self._open += places
+        self._live += live
         try:
             yield
         finally:
             self._open -= places
+            self._live -= live
             if not self._open:
                 self._idle.set()
 
@@ -119,7 +125,7 @@ class Service:
         playback, samples_per_second = Playback(since, ahead_s), output.source_rate * output.speed
         performance.follow(ahead_s)
         performance.play_at(output.speed)
-        with self._hold(performance.slots - 1):  # the request has a place already
+        with self.hold(performance.slots - 1, performance.lane):  # the request has a place already
             try:
                 async with aclosing(performance.audio()) as audio:
                     async for samples in audio:

@@ -53,7 +53,9 @@ class ApiSettings(BaseModel):
         default={}, description="Other names for stored voices, such as alloy: anna."
     )
     max_requests: int = Field(
-        default=1024, ge=1, description="Requests open at once, running or queued; more get 503."
+        default=1024,
+        ge=1,
+        description="Requests open at once; more get 503. For a live one, only live ones count.",
     )
     max_batch_items: int = Field(default=32, ge=1, description="Items in one batch request.")
     max_body_bytes: int = Field(default=64 << 20, ge=1024, description="Larger bodies get 413.")

@@ -22,7 +22,7 @@ class Rendering(ABC):
     slots = 1  # takes that it may run at once
 
     def __init__(self, studio: Studio, seed: int, lane: Lane, lead: Lead | None = None) -> None:
-        self._studio, self._lane = studio, lane
+        self._studio, self.lane = studio, lane
         self._lead = lead or Lead(math.ceil(studio.settings.max_lead_seconds * studio.frame_rate))
         self.outcome = Outcome(seed, studio.no_codes)
         self.play_at(1.0)
@@ -64,7 +64,7 @@ class Rendering(ABC):
 
     async def replay(self, codes: Codes, earlier: Codes | None) -> None:
         """Sends frames that already exist, as they sound after `earlier`."""
-        async with aclosing(self._studio.packets(codes, earlier, self._lane)) as packets:
+        async with aclosing(self._studio.packets(codes, earlier, self.lane)) as packets:
             async for packet in packets:
                 await self._lead.room()
                 self._lead.put(packet)

@@ -28,6 +28,7 @@ from sglang_drama3.audio.encode import FileEncoder
 from sglang_drama3.errors import RequestError
 
 _BASE64_BLOCK_BYTES = 3 << 18  # a multiple of 3, so that the blocks join without padding
+_DURATIONS = {"token_count", "duration_tokens", "duration_seconds"}  # three forms of one value
 
 
 @dataclass(slots=True)
@@ -51,13 +52,13 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
 async def _speak(service: Service, scope: Scope, receive: Receive, send: Send) -> None:
     since = time.perf_counter()
-    with service.admit(), ExitStack() as held:
+    with service.admit():
         payload = await read_object(Request(scope, receive), service.wait_turn)
-        entries = _entries(service, payload.pop("items", None))
-        _whole_file_request(payload)
-        defaults = SpeechRequest.respell(payload)
-        _check_total_length(service, defaults, entries)
-        held.enter_context(service.admit(len(entries) - 1))
+    entries = _entries(service, payload.pop("items", None))
+    lane = _whole_file_request(payload).lane(listening=False)
+    defaults = SpeechRequest.respell(payload)
+    _check_total_length(service, defaults, entries)
+    with service.hold(len(entries), lane), ExitStack() as held:
         items = [_Item(index, {"index": index}) for index in range(len(entries))]
         ignored: set[str] = set()
         async with until_disconnect(receive):
@@ -109,7 +110,10 @@ def _whole_file_request(payload: dict[str, Any]) -> SpeechRequest:
 async def _order(service: Service, defaults: dict[str, Any], entry: Any) -> Order:
     if not isinstance(entry, dict):
         raise RequestError("", "must be a JSON object")
-    request = _whole_file_request(defaults | SpeechRequest.respell(entry))
+    own = SpeechRequest.respell(entry)
+    if not _DURATIONS.isdisjoint(own):
+        defaults = {name: value for name, value in defaults.items() if name not in _DURATIONS}
+    request = _whole_file_request(defaults | own)
     request = conventions.assume(request, service.settings)
     return await Order.place(service, request, "whole", conventions.default_format(request))
 

@@ -100,8 +100,10 @@ async def fulfil(
     since = time.perf_counter()
     with service.admit():
         request = await read(service, Request(scope, receive))
+    request = conventions.assume(request, service.settings)
+    with service.hold(1, request.lane(conventions.delivery(request) != "whole")):
         async with until_disconnect(receive):
-            order = await place(service, conventions.assume(request, service.settings))
+            order = await place(service, request)
             del request
             scope["body"].release()
             headers = replies.audio_headers(

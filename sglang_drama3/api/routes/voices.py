@@ -40,7 +40,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @app.post("/v1/audio/voices", **schema.UPLOAD)
     async def upload_voice(request: Request) -> Response:
         """Stores a clip, or a recent take, under a name. It replaces any upload of that name."""
-        with service.admit():
+        with service.admit(lane="bulk"):
             if is_form(request):
                 form = await read_form(request, [_FILE], NewVoice.model_fields)
                 fields: dict[str, Any] = form.texts
@@ -71,7 +71,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @app.post("/v1/audio/encode", **schema.ENCODE)
     async def encode(request: Request) -> Response:
         """Turns a clip into `vq_codes`, which cost a later request almost nothing."""
-        with service.admit():
+        with service.admit(lane="bulk"):
             field, source = await _clip_to_encode(request, service)
             async with until_disconnect(request.receive):
                 clip = await service.encoder.load(await service.media.read(source, field), field)
