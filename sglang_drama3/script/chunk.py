@@ -13,7 +13,8 @@ from itertools import chain
 from typing import Literal
 
 from sglang_drama3.errors import BackendError, EmptyTakeError
-from sglang_drama3.script.direction import without_direction
+from sglang_drama3.script.delay import Delay
+from sglang_drama3.script.direction import NO_DIRECTION, without_direction
 from sglang_drama3.script.guard import SilenceGuard, Verdict
 from sglang_drama3.script.lead import Lead
 from sglang_drama3.script.level import VoiceLevel
@@ -54,7 +55,9 @@ class Chunk:
         self._words = words = without_direction(text, speech)
         self._guard = SilenceGuard(studio.settings.guard, words) if speech.silence_guard else None
         self._redraws = self._cached_rows = 0
+        self._settled = 0  # `frames` at the guard's last verdict
         self._lead: Lead | None = None
+        self._delay: Delay | None = None
         self._earlier: Codes | None = None
         self._sampled: list[Codes] = []  # what the model continues from
         self._held: AudioPacket | None = None
@@ -74,12 +77,16 @@ class Chunk:
     async def speak(self, lead: Lead, earlier: Codes | None) -> None:
         """Writes the audio to `lead`, as it sounds after the frames `earlier`."""
         self._lead, self._earlier = lead, earlier
+        if self._guard and not self._speech.stream:
+            self._delay = Delay(lead)
         if self._held:  # a draft's samples
             before = self._studio.recalled(earlier, *self.sent)
             self._held = await self._studio.decode(self._held.codes, before, self._speech.lane)
         while self.finish_reason is None:
             await lead.room()
             await self._run()
+        if self._delay:
+            self._delay.release(self.frames)
 
     async def draft(self) -> None:
         """Makes the codes alone. The samples depend on frames that do not exist yet, so they are
@@ -160,7 +167,10 @@ class Chunk:
         if frames:
             self.sent.append(packet.codes)
             self.frames += frames
-            if self._lead is not None:
+            if self._delay and self._guard:
+                self._delay.put(packet, self.frames)
+                self._delay.release(self.frames - self._guard.suspect)
+            elif self._lead is not None:
                 self._lead.put(packet)
         return verdict
 
@@ -178,7 +188,11 @@ class Chunk:
         """Acts on a verdict. Returns the chunk's finish reason, or None if it goes on."""
         guard = self._guard
         assert guard
+        reached = guard.sampled
         guard.rewind(verdict)
+        if verdict is Verdict.HUM and not self._speech.stream:
+            self._cut(max(self._settled, self.frames - (reached - guard.sampled)))
+        self._settled = self.frames
         self._sampled, self._held = [self._studio.join(*self._sampled)[:, : guard.sampled]], None
         if verdict in (Verdict.LATE, Verdict.SILENT_TAIL):
             self._report(verdict, "trimmed")
@@ -190,8 +204,14 @@ class Chunk:
             return None
         self._report(verdict, "ended")
         if verdict is Verdict.EMPTY or guard.lacks_words:
-            raise EmptyTakeError(self._words, self._redraws + 1)
+            raise EmptyTakeError(self._words.replace(NO_DIRECTION, ""), self._redraws + 1)
         return "length" if verdict is Verdict.BABBLE else reason
+
+    def _cut(self, frames: int) -> None:
+        """Takes back the later frames. Nobody has heard any of a whole file yet."""
+        self.sent, self.frames = [self._studio.join(*self.sent)[:, :frames]], frames
+        if self._delay:
+            self._delay.cut(frames)
 
     def _report(self, verdict: Verdict, action: Literal["redrawn", "ended", "trimmed"]) -> None:
         self._events.append(GuardEvent(_KINDS[verdict], action, 0, self.frames))

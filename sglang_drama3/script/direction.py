@@ -17,6 +17,7 @@ from sglang_drama3.prompt.text import (
 from sglang_drama3.script.length import expected_frames
 from sglang_drama3.script.speech import Speech
 
+NO_DIRECTION = "[] "  # counts as one tag
 _TURN = re.compile(rf"{SPEAKER_TAG.pattern}\s*+(?!<\|speaker|\Z)")
 
 
@@ -48,7 +49,7 @@ def directed_chunks(
 def without_direction(chunk: str, speech: Speech) -> str:
     """A chunk as its length should be judged: however long, instructions are not read aloud."""
     direction = _direction(speech)
-    return chunk.replace(direction, "[] ") if direction else chunk
+    return chunk.replace(direction, NO_DIRECTION) if direction else chunk
 
 
 def without_hints(text: str) -> str:

@@ -68,6 +68,12 @@ class SilenceGuard:
     def lacks_words(self) -> bool:
         return self.empty and has_words(self._text)
 
+    @property
+    def suspect(self) -> int:
+        """How many of the latest frames may yet be found to hum."""
+        start = self._voiced.window_start
+        return 0 if start is None else self.sampled - start
+
     def needs_level(self, frames: int) -> bool:
         """Whether `set_level` must come before so many more frames: one might be held."""
         return self._heard + frames > self._settings.kept_frames and not self._knows_level

@@ -19,6 +19,11 @@ class Voiced:
     def __len__(self) -> int:
         return len(self._codes)
 
+    @property
+    def window_start(self) -> int | None:
+        """The position before which no hum can be found to start. None without audible frames."""
+        return self._positions[max(0, len(self) - self._window)] if self._positions else None
+
     def extend(self, codes: Sequence[int], position: int) -> None:
         self._codes += codes
         self._positions += range(position, position + len(codes))
