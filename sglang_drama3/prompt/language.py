@@ -14,11 +14,19 @@ def load_tables() -> None:
 @lru_cache(maxsize=512)
 def language_code(language: str) -> str | None:
     """Takes a tag (`fr`, `fra`, `fr-CA`) or a name (`French`, `français`). None if it has none."""
-    import langcodes  # its tables are large, and most servers never need them
-
     language = language.strip()
     if len(language) > _MAX_CHARS or language.lower() in ("", "auto"):
         return None
+    code, last_word = _look_up(language), language.split()[-1]
+    # langcodes goes by the start of a name that it lacks, and so takes Irish English for Irish.
+    if last_word.isalpha() and len(last_word) > 3 and _look_up(last_word) not in (None, code):
+        return None
+    return code
+
+
+def _look_up(language: str) -> str | None:
+    import langcodes  # its tables are large, and most servers never need them
+
     found = None
     if langcodes.tag_is_valid(language):
         found = langcodes.get(language)

@@ -19,7 +19,7 @@ LANGUAGE_HINT = re.compile(r"\[\s*language\s*:\s*([^\[\]\s]{1,32})\s*\]", re.IGN
 
 _RESERVED = re.compile(r"<\|(?:(?:im_start|im_end|voice|text|interleave)\|>|semantic:)")
 _AS_PARENTHESES = str.maketrans("[<{［＜【]>}］＞】|｜", "(((((())))))  ")
-_HINT_COLON = re.compile(r"^(audio tokens|language) ?:", re.IGNORECASE)
+_HINT_COLON = re.compile(r"^(audio tokens|language)[ :]*:", re.IGNORECASE)
 _BROKEN_TAG = re.compile(r"<\|speaker(?!:(?:1[0-5]|[0-9])\|>)")
 
 

@@ -23,7 +23,7 @@ class Infill(Rendering):
         self._before, self._after = before, after
         self._speech = replace(
             speech,
-            max_new_tokens=min(studio.frame_cap(speech), MAX_SPAN_FRAMES),
+            max_new_tokens=min(studio.frame_cap(speech, speech.text), MAX_SPAN_FRAMES),
             references=(Clip(speech.text, studio.join(before, after)),),  # for the guard's level
         )
 

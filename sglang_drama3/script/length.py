@@ -22,6 +22,8 @@ _LETTERS = {
 
 # Longer brackets may well be read aloud, so they count as text.
 _TAGS = re.compile(r"\[[^\[\]]{0,40}\]|<[^<>]{1,40}>")
+# But they need not be, so a take may be silent for a cue of any length.
+_CUES_AND_TAGS = re.compile(r"\[[^\[\]]*+\]|<[^<>]{1,40}>")
 
 
 def expected_frames(text: str) -> float:
@@ -43,8 +45,8 @@ def spare_frames(text: str) -> int:
 
 
 def has_words(text: str) -> bool:
-    """Whether anything but tags, punctuation and white space is there to be said."""
-    return any(map(_frames, _TAGS.sub("", text)))
+    """Whether anything but cues, tags, punctuation and white space is there to be said."""
+    return any(map(_frames, _CUES_AND_TAGS.sub("", text)))
 
 
 @lru_cache(maxsize=1 << 14)

@@ -122,6 +122,26 @@ async def test_a_hum_is_redrawn_from_where_it_began(builder, sizes):
     assert pattern(result.outcome.takes[0].codes) == talk(80)
 
 
+@pytest.mark.parametrize("sizes", [(1,), (2, 8, 16), (128,)])
+async def test_a_whole_file_has_none_of_the_hum(builder, sizes):
+    script = [talk(130) + hum(3000), talk(150)]
+    result = await perform(builder, script, LINE * 2, sizes, stream=False)
+    assert (result.pattern, result.events) == (talk(150), [("hum", "redrawn")])
+    assert result.outcome.guard[0].frame == 130
+    assert np.array_equal(result.outcome.takes[0].codes, result.outcome.codes)
+
+
+async def test_nor_has_it_that_of_a_chunk_which_ran_ahead(builder):
+    fields = {"references": (clip("Loud."),), "parallel_chunks": 3, "stream": False}
+    settings = {"chunk_bytes": 64, "guard": {"max_redraws": 1}}
+    result = await perform(
+        builder, [talk(60) + hum(200)], f"{LINE} " * 3, (32,), settings, **fields
+    )
+    assert result.events == [("hum", "redrawn"), ("hum", "ended")] * 3
+    assert result.pattern.replace("~", "") == talk(180)
+    assert result.pattern.count("~") < 10  # where a hum starts is a guess
+
+
 async def test_a_hum_that_every_redraw_repeats_is_heard_once(builder):
     result = await perform(builder, [talk(60) + hum(3000)], LINE * 2)
     assert result.events == [("hum", "redrawn")] * 6 + [("hum", "ended")]
@@ -203,8 +223,14 @@ async def test_retries_are_bounded(builder):
         await perform(builder, [""], LINE, settings={"guard": {"max_redraws": 2}})
 
 
-async def test_a_cue_alone_may_be_silent_but_not_missing(builder):
-    result = await perform(builder, ["", pause(20)], "[pause]")
+async def test_the_error_quotes_the_words_and_not_the_instructions(builder):
+    with pytest.raises(EmptyTakeError, match=r"begins 'Hello\.'"):
+        await perform(builder, [""], "Hello.", instructions="Be calm.")
+
+
+@pytest.mark.parametrize("cue", ["[pause]", "[a long pause, in which she thinks the offer over]"])
+async def test_a_cue_alone_may_be_silent_but_not_missing(builder, cue):
+    result = await perform(builder, ["", pause(20)], cue)
     assert (result.pattern, result.events) == (pause(20), [("empty", "redrawn")])
 
 
@@ -232,11 +258,16 @@ async def test_random_takes(builder, seed):
 
     cap = random.Random(seed).choice([1, 90, 150, 300, 2048])
     fields = {"sampling": Sampling(seed=seed), "max_new_tokens": cap}
-    by_frame = await perform(builder, script, LINE, sizes=(1,), **fields)
-    whole = await perform(builder, script, LINE, sizes=(200,), stream=False, **fields)
-    assert np.array_equal(by_frame.samples, whole.samples)
-    assert by_frame.outcome.guard == whole.outcome.guard
-    assert by_frame.outcome.finish_reason == whole.outcome.finish_reason
-    assert len(whole.pattern) <= cap
-    assert not re.search(r"\.{128}", whole.pattern)
-    assert len(whole.backend.seeds) <= 7
+    results = [
+        await perform(builder, script, LINE, sizes, stream=stream, **fields)
+        for stream in (True, False)
+        for sizes in ((1,), (200,))
+    ]
+    hummed = any(kind == "hum" for kind, _ in results[0].events)  # which only a stream delivers
+    for result, like in zip(results[1:], (0, 2 * hummed, 2), strict=True):
+        assert np.array_equal(result.samples, results[like].samples)
+        assert result.outcome.guard == results[like].outcome.guard
+        assert result.outcome.finish_reason == results[like].outcome.finish_reason
+        assert len(result.pattern) <= cap
+        assert not re.search(r"\.{128}", result.pattern)
+        assert len(result.backend.seeds) <= 7
