@@ -3,7 +3,6 @@
 import argparse
 import gc
 import logging
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,9 +11,6 @@ from typing import Any
 from sglang_drama3.api.settings import ApiSettings
 from sglang_drama3.runtime.config import ENGINE_STAGE, Drama3ServerConfig
 from sglang_drama3.runtime.launchers.register import register
-
-# YAML takes a key that starts with * or ! for a name, and its error would repeat it.
-_YAML_NAME = re.compile(r"(undefined alias|undefined tag handle|constructor for the tag) .*")
 
 
 def serve(
@@ -81,14 +77,7 @@ def load_config(path: str | Path | None, dotted: list[str]) -> Drama3ServerConfi
     from sglang_omni.config.manager import ConfigManager
 
     register()
-    try:
-        manager = (
-            ConfigManager.from_file(str(path)) if path else ConfigManager(Drama3ServerConfig())
-        )
-    except ValueError as error:
-        if not _YAML_NAME.search(str(error)):
-            raise
-        raise ValueError(_YAML_NAME.sub(r"\1; put the value in quotes", str(error))) from None
+    manager = ConfigManager.from_file(str(path)) if path else ConfigManager(Drama3ServerConfig())
     if not isinstance(manager.config, Drama3ServerConfig):
         raise ValueError(f"{path} must have config_cls: {Drama3ServerConfig.__name__}")
     try:

@@ -4,6 +4,7 @@ import os
 import sys
 
 from sglang_drama3.runtime.config import Drama3ServerConfig
+from sglang_drama3.runtime.launchers import yaml_errors
 
 _ARCHITECTURE = Drama3ServerConfig.architecture
 
@@ -15,6 +16,7 @@ def register() -> None:
     """
     from sglang_omni.models.registry import PIPELINE_CONFIG_REGISTRY
 
+    yaml_errors.hide_values()
     configs = PIPELINE_CONFIG_REGISTRY.configs
     if Drama3ServerConfig in configs.values():
         return

@@ -76,6 +76,13 @@ def test_upstreams_commands_print_no_key(config_with, command):
     assert "<hidden>" in result.output and KEY not in result.output
 
 
+@pytest.mark.parametrize("typed", [f"*{KEY}", f"!{KEY}", f"!{KEY}!x"])
+def test_upstreams_commands_do_not_repeat_a_key_that_is_no_yaml(config_with, typed):
+    result = CliRunner().invoke(sgl_omni, ["config", "resolve", "--config", config_with(typed)])
+    told = f"{result.output} {result.exception}"
+    assert result.exit_code and "quotes" in told and KEY not in told
+
+
 @pytest.mark.parametrize(
     ("host", "configured", "variable", "key", "warnings"),
     [
