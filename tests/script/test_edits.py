@@ -125,6 +125,13 @@ def test_infill_takes_audio_in_every_kind_of_body(front, play):
         assert listen(replies[0].content)[2] == "mp3"
 
 
+def test_a_form_takes_numbers_as_a_shell_writes_them(front, play):
+    play("#" * 7)
+    fields = {"transcript": TEXT, "prefix_seconds": ".1", "suffix_frames": "08", "stream": "False"}
+    reply = front.client.post(INFILL, data=fields, files={"audio": sound_file()})
+    assert reply.headers["x-completion-tokens"] == str(2 + 7 + 3)
+
+
 def test_a_transcript_in_another_encoding_is_read_and_told(front, play):
     play("#" * 7)
     words = "Он придёт в пятницу, а не в понедельник, как мы думали раньше."

@@ -3,7 +3,6 @@
 from contextlib import suppress
 from typing import Any, ClassVar, Self
 
-import orjson
 from pydantic import Field
 
 from sglang_drama3.api.requests.models import (
@@ -18,6 +17,7 @@ from sglang_drama3.api.requests.models import (
 from sglang_drama3.errors import RequestError
 
 _VOICE_FIELDS = ("voice", "references", "ref_audio", "ref_audio_codes", "previous_takes")
+_FORM_WORDS = {"": None, "null": None, "true": True, "false": False}
 _FROM_START = "Counted from the take's start."
 
 
@@ -55,8 +55,7 @@ class InfillRequest(AudioRequest, Generation):
         """A form spells numbers and switches as text, and a blank field is unset."""
         fields: dict[str, Any] = {name: text or None for name, text in texts.items()}
         for name in texts.keys() - {"transcript", "id", "model"}:
-            with suppress(orjson.JSONDecodeError):
-                fields[name] = orjson.loads(texts[name].lower())
+            fields[name] = _form_value(texts[name])
         return cls.parse(fields | files)
 
     @classmethod
@@ -107,3 +106,10 @@ class InfillRequest(AudioRequest, Generation):
 
     def _sent(self, *names: str) -> list[str]:
         return [name for name in names if name in self.model_fields_set]
+
+
+def _form_value(text: str) -> object:
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text)
+    return _FORM_WORDS.get(text.lower(), text)
