@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from itertools import accumulate, pairwise
 
 from sglang_drama3.errors import RequestError
@@ -37,7 +38,7 @@ def directed_chunks(
     if as_written and chunks == [text]:
         chunks, language, frames = [speech.text], None, None
     shares = _share(frames, chunks) if frames is not None else None
-    if direction := _direction(speech):
+    if direction := _direction(speech.instructions):
         chunks = [_direct(chunk, direction) for chunk in chunks]
     if language:
         chunks = [_add_language(chunk, language) for chunk in chunks]
@@ -48,7 +49,7 @@ def directed_chunks(
 
 def without_direction(chunk: str, speech: Speech) -> str:
     """A chunk as its length should be judged: however long, instructions are not read aloud."""
-    direction = _direction(speech)
+    direction = _direction(speech.instructions)
     return chunk.replace(direction, NO_DIRECTION) if direction else chunk
 
 
@@ -81,8 +82,9 @@ def _frames(speech: Speech, frame_rate: float) -> int | None:
     return None
 
 
-def _direction(speech: Speech) -> str:
-    words = as_words(speech.instructions) if speech.instructions else ""
+@lru_cache(maxsize=64)  # every chunk asks for it
+def _direction(instructions: str | None) -> str:
+    words = as_words(instructions) if instructions else ""
     return words and f"[{words}] "
 
 

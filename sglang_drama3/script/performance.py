@@ -14,6 +14,8 @@ from sglang_drama3.takes import Prompt
 class Performance(Rendering):
     """Each chunk hears the scene's first and latest takes; with `split_turns`, its speaker's."""
 
+    ignored: tuple[str, ...] = ()  # fields that the prompts have no room for
+
     def __init__(
         self,
         studio: Studio,

@@ -4,12 +4,13 @@ import asyncio
 from array import array
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
 from sglang_drama3.codec.config import CodecConfig
 from sglang_drama3.errors import RequestError
-from sglang_drama3.prompt.builder import PromptBuilder
+from sglang_drama3.prompt.builder import PromptBuilder, PromptTooLongError
 from sglang_drama3.script.parallel import SideBySide
 from sglang_drama3.script.performance import Performance
 from sglang_drama3.script.plan import check_and_split
@@ -53,9 +54,17 @@ class Performer:
             raise RequestError("input", f"has {len(speech.text)} characters; the limit is {limit}")
         chars = len(speech.text) + len(speech.instructions or "")
         chars += sum(len(clip.text) for clip in speech.references + speech.previous_takes)
-        if chars > _INLINE_CHARS:
-            texts, opening = await asyncio.to_thread(check_and_split, self.studio, speech)
-        else:
-            texts, opening = check_and_split(self.studio, speech)
+        try:
+            if chars > _INLINE_CHARS:
+                texts, opening = await asyncio.to_thread(check_and_split, self.studio, speech)
+            else:
+                texts, opening = check_and_split(self.studio, speech)
+        except PromptTooLongError:
+            if not speech.instructions:
+                raise
+            # Release 0.1 ignored instructions, so they must not be why a request is refused.
+            performance = await self.prepare(replace(speech, instructions=None), scene)
+            performance.ignored = ("instructions",)
+            return performance
         kind = SideBySide if min(speech.parallel_chunks, len(texts)) > 1 else Performance
         return kind(self.studio, speech, texts, opening, scene or Scene())

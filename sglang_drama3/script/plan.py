@@ -34,11 +34,8 @@ def check_and_split(studio: Studio, speech: Speech) -> tuple[list[str], Prompt]:
         raise RequestError("voice_description", "is one voice, but input has several speakers")
     texts = directed_chunks(speech, studio.frame_rate, partial(_split, studio, speech))
     opening = _build(studio, speech, texts[0])
-    for text in texts[1:]:
-        # A token is a byte or more, and normalisation at most triples the bytes.
-        rows = len(opening.rows) + 3 * byte_length(text)
-        if rows > studio.builder.max_rows or speech.split_turns:
-            _build(studio, speech, text)
+    if len(texts) > 1:
+        _check_lengths(studio, speech, texts, opening)
     return texts, opening
 
 
@@ -56,6 +53,17 @@ def chunk_prompts(
             if len(prompt.rows) + frames <= studio.builder.take_rows:
                 yield prompt
     yield _build(studio, speech, text)
+
+
+def _check_lengths(studio: Studio, speech: Speech, texts: list[str], opening: Prompt) -> None:
+    """Builds few prompts, since chunks with the same speakers differ only in their own words."""
+    known = {frozenset(speakers_of(texts[0])): len(opening.rows)}
+    for text in texts[1:]:
+        speakers = frozenset(speakers_of(text))
+        # A token is a byte or more, and normalisation at most triples the bytes.
+        most = 3 * byte_length(without_direction(text, speech))
+        if speakers not in known or known[speakers] + most > studio.builder.max_rows:
+            known[speakers] = len(_build(studio, speech, text).rows)
 
 
 def _split(studio: Studio, speech: Speech, text: str, language: str | None) -> list[str]:

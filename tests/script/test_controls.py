@@ -2,15 +2,18 @@
 
 import json
 import re
+from dataclasses import replace
 
 import httpx
 import numpy as np
 import pytest
 from websockets.sync.client import connect
 
+from sglang_drama3.errors import RequestError
 from sglang_drama3.prompt.language import language_code
+from sglang_drama3.script.speech import Speech
 from tests.api.helpers import SPEECH, assert_refused, data_uri, events, outcome, sound_file
-from tests.script.scripted import clip
+from tests.script.scripted import clip, make_performer
 from tests.script.web import END, VOICE, inline, layout, tokens
 
 LINE = "It is late."
@@ -100,10 +103,11 @@ def test_languages(name, code):
         (LINE, {"language": "Elvish"}, "language"),
         (LINE, {"token_count": 0, "duration_tokens": 10**12}, "duration_tokens, token_count"),
         (LINE, {"instructions": "a" * 4097}, "instructions"),
+        (LINE, {"instructions": "語" * 4096}, "instructions"),
         (f"{LINE} [language: de]", {"language": "fr"}, "language"),
         (f"{LINE} [audio tokens: 40]", {"token_count": 50}, "token_count"),
     ],
-    ids=["unmapped", "range", "length", "language hint", "length hint"],
+    ids=["unmapped", "range", "length", "no room", "language hint", "length hint"],
 )
 def test_a_value_that_cannot_be_used_is_named_and_changes_nothing(speak, text, fields, ignored):
     reply = speak(text, **fields)
@@ -265,6 +269,20 @@ def test_split_turns_gives_each_turn_its_own_voice_alone(speak, builder, paralle
     heard = [re.findall(r"\((\d+) frames\)", text) for text in texts]
     own_turn = ["20"] * (parallel_chunks == 1)
     assert heard == [["11"], ["12"], [], ["11", *own_turn], ["20"]]
+
+
+async def test_many_turns_are_checked_with_a_prompt_for_each_speaker(builder, monkeypatch):
+    built, build = [], builder.build
+    monkeypatch.setattr(builder, "build", lambda *parts: built.append(parts) or build(*parts))
+    performer, turns = make_performer(builder, None), "<|speaker:0|>Yes.<|speaker:1|>No." * 50
+    speech = Speech(turns, split_turns=True, instructions="Be calm. " * 400)
+    await performer.prepare(speech)
+    assert len(built) == 2
+    long_voice = clip("<|speaker:2|>Hi.", 8190)
+    with pytest.raises(RequestError, match=r"^references: "):
+        await performer.prepare(
+            replace(speech, text=f"{turns}<|speaker:2|>Ah.", references=(long_voice,))
+        )
 
 
 @pytest.mark.parametrize("split_text", [False, True])

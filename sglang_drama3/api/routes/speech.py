@@ -52,7 +52,8 @@ class Order:
         speech = speech_of(request, spoken, cast, stream=delivery != "whole")
         performance = await service.performer.prepare(speech)
         performance.outcome.reference_codes = cast.encoded
-        return cls(performance, output, delivery, request.ignored() + cast.ignored)
+        ignored = [*request.ignored(), *cast.ignored, *performance.ignored]
+        return cls(performance, output, delivery, ignored)
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
