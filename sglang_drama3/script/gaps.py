@@ -24,15 +24,20 @@ _STOPS = re.compile(rb"\.+")
 _SPACE = re.compile(rb"[ nCTH]")
 _WORD = regex.compile(r"[\p{L}\p{M}\p{N}]*")
 _BLANK_LINE = re.compile(r"\n[^\S\n]*\n|[\f\u2029]")
-_BULLET = re.compile(r"\n[^\S\n]*(?:[-*+•‣◦]|#+) ")
-_ITEM_NUMBER = regex.compile(r"\d{1,2}[.)] ")
+_BULLET = re.compile(r"\n[^\S\n]*(?:(?:[-*+]|#+) |[•‣◦●・])")
+_ITEM_NUMBER = regex.compile(
+    rf"\d{{1,2}}[.)](?: |{UNSPACED.pattern})|[\d一二三四五六七八九十]{{1,2}}[、）]"
+)
 _GREEK_QUESTION = regex.compile(r"\p{Greek}\p{M}*;")
-_QUOTATIVE = "とっ"  # 「行こう。」と言った
+_SIGNED = regex.compile(r"[\p{Sc}#№+−-]\d")
+_UNIT = regex.compile(r"\s[\p{Sc}%‰°]\s?")
+_THAI = regex.compile(r"\p{Thai}")
+_QUOTATIVE = "とっ하라"  # 「行こう。」と言った, "가자!" 하고 말했다
 
 
 class Rank(IntEnum):
     NONE = 0  # inside a word, a number or an address
-    TIED = 1  # Mrs. Oakley, 10 000, a no-break space
+    TIED = 1  # Mrs. Oakley, 10 000, 5 €, a no-break space
     SPACE = 2
     LINE = 3  # or a dash
     CLAUSE = 4
@@ -57,17 +62,20 @@ class Gap:
         address = self._kinds.startswith(b"U")
         kinds = self._kinds + b" " * (self.start + len(self._kinds) == len(self._text))
         end = _end_of(_TRAILING, kinds, next(marks, int(address)))
-        return self.start + len(self._kinds[:end].rstrip(b" n"))
+        cut = self.start + len(self._kinds[:end].rstrip(b" n"))
+        return cut - bool(cut > self.start and _SIGNED.match(self._text, cut - 1))  # 好。¥100
 
     def rank(self) -> Rank:
         """How good a cut is here, if no sentence ends."""
         kinds, marks = self._kinds, self._marks
-        in_number = self._text[self.start - 1].isdigit() and self._following(1).isdigit()
+        after_digit = self._text[self.start - 1].isdigit()
+        in_number = after_digit and self._following(1).isdigit()
         if not self._spaced and (in_number or not (self._unspaced_script() or "—" in marks)):
             return Rank.NONE
         if (clause := kinds.find(b",")) >= 0:
             return Rank.SEMICOLON if marks[clause] in ";；؛" else Rank.CLAUSE
-        if b"." in kinds or (in_number and len(marks) == 1) or marks in ("\xa0", "\u202f"):
+        number = (in_number and len(marks) == 1) or (after_digit and _UNIT.fullmatch(marks))
+        if b"." in kinds or number or marks in ("\xa0", "\u202f"):
             return Rank.TIED
         if b"n" in kinds or "—" in marks or b" - " in kinds:
             return Rank.LINE
@@ -107,13 +115,17 @@ class Gap:
 
     def _goes_on(self, letter: str, after: bytes) -> bool:
         """As in `"Stop!" he said` and `— Стой! — сказал он`."""
-        return b"n-" not in after and (letter.islower() or letter in _QUOTATIVE)
+        small = letter.islower() and letter != letter.title()  # Georgian opens with no capital
+        return b"n-" not in after and (small or letter in _QUOTATIVE)
 
     def _within_word(self, stop: str, letter: str) -> bool:
         last = self._text[self.start - 1]
         if stop in (".", "．") and (letter.isdigit() or (last.isascii() and letter.isascii())):
             return True
-        return stop.strip("…").isascii() and not (UNSPACED.match(letter) and UNSPACED.match(last))
+        if stop == "." and _THAI.match(last):  # พ.ศ.
+            return True
+        unspaced = [bool(UNSPACED.match(side)) for side in (last, letter)]
+        return stop.strip("…").isascii() and not (any if stop[0] in "?!" else all)(unspaced)
 
     def _unspaced_script(self) -> bool:
         marks = zip(self._marks, self._kinds, strict=True)

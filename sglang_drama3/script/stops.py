@@ -15,13 +15,18 @@ _ENGLISH = frozenset(
     | {"then", "with", "for", "but", "not", "what", "there", "have", "had"}
 )
 _LAST_WORDS = regex.compile(r"(?r)[\p{L}\p{M}\p{N}.'’\s]*")
-# What the library may take for an end: a list's number, a German ordinal, and a title before a
-# name that is also a word, as in Dr. Who.
+# What the library may take for an end: a list's number, a German ordinal, a title before a name
+# that is also a word, as in Dr. Who, and abbreviations that it lacks or needs the language for.
 _NEVER_LAST = regex.compile(
     r"(?r)(?:^\W*\d{1,3}(?:\.\d{1,2})*|:\s+1"
-    r"|\b(?i:(?<!\bI\s)am|de[mnrs]|die|das|im|vom|zu[mr]|beim)\s\d{1,3}"
-    r"|\b(?:Mr|Mrs|Ms|Dr|Prof|Sig|Dott|Avv|Dhr|Mevr|Doç|approx|e\.g|i\.e|डॉ|प्रो|[دأ]))"
+    r"|\b(?i:(?<!\bI\s)am|de[mnrs]|die|das|im|vom|zu[mr]|beim"
+    r"|(?:[dms]?ein|ihr|unser|jed)(?:e[mnrs]?)?)\s\d{1,3}"
+    r"|\b(?:Mr|Mrs|Ms|Dr|Prof|Sra|[Ss]ig|[Dd]ott|Avv|Dhr|Mevr|Doç|डॉ|प्रो|ডা|திரு|[دأ])"
+    r"|\b(?i:approx|e\.g|i\.e|bzw|ggf|vgl|inkl|evtl|zzgl|vol|bijv|np|např|esim|t\.ex|вул)"
+    r"|(?<!\p{Thai})\p{Thai}{1,3})"
 )
+# What it takes for abbreviations, as of Maine and Oklahoma. Before a capital they are words.
+_PLAIN_WORDS = regex.compile("[Nn]o|(?i:ok)|ID|me|may|ill|art|fed|sec|va|ver|mar")
 
 
 def ends_sentence(before: str, stop: str, word: str, language: str | None) -> bool:
@@ -32,6 +37,8 @@ def ends_sentence(before: str, stop: str, word: str, language: str | None) -> bo
     shortened = last[-1].isdigit() or (len(last) == 1 and last.islower())
     if stop == "." and (_NEVER_LAST.match(before) or (shortened and word.islower())):
         return False
+    if (_PLAIN_WORDS.fullmatch(last) and word.istitle()) or ("!" in stop and word[0].isdigit()):
+        return True
     text = f"{' '.join(words)}{stop.replace('…', '...')} {word}"
     return all(
         sentencex.segment(code, text)[-1].strip() == word

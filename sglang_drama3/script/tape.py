@@ -34,7 +34,8 @@ HINT = re.compile(r"\[\s*(?:(?:audio tokens|language)\s*:.*|[0-9]+\s*)\]", re.I 
 _PHONEMES = "<|phoneme_start|>", "<|phoneme_end|>"
 _PAIRED = re.compile(
     "whisper|emphasis|soft|fast|slow|stress|forceful"
-    "|[a-z]+(?:ish|ese|ian)|arabic|czech|dutch|french|german|greek|hebrew|hindi|korean|thai"
+    "|[a-z]+(?:ish|ese|ian)|arabic|czech|dutch|french|german|greek|hebrew|hindi|korean|thai",
+    re.I,
 )
 _STOP = regex.compile(r"[\p{Sentence_Terminal}…།\u037e]")
 _MARKS = {
@@ -143,14 +144,15 @@ class Tape:
         return self._append(span[0], "O" if closing else "T")
 
     def _closing(self, tag: str, name: str | None, following: str) -> str | None:
-        """The tag to wait for. `Press <Enter> now` and `List<int>` hold nothing up."""
+        """The tag to wait for. `Use <id> now`, `按<Enter>键` and `List<int>` hold nothing up."""
         if name is None:
             return _PHONEMES[1] if tag == _PHONEMES[0] else None
         if tag.endswith("/>") or name.lower() in ("br", "hr"):
             return None
         in_word = self._last.isascii() and self._last.isalnum()
         hugs_words = following in ('"', "<") or following.translate(_KINDS) in ("w", "(", "<")
-        return f"</{name}>" if _PAIRED.fullmatch(name) or (hugs_words and not in_word) else None
+        like_ours = name.islower() and hugs_words and not in_word
+        return f"</{name}>" if like_ours or _PAIRED.fullmatch(name) else None
 
     def _join_pairs(self, final: bool) -> None:
         """Makes one word of a pair's words. Its last stop still counts, after the closing tag."""

@@ -83,6 +83,7 @@ def test_a_line_break_inside_a_sentence_is_a_space():
         "1,234,567.89",
         "10 000 000",
         "12:30:45",
+        "250 €",
         "https://example.com/a,b?c=d.E",
         "first.last@example.co.uk",
         "Mrs. Hale",
