@@ -25,23 +25,28 @@ _BREAKS = re.compile(r"(?<!\s)[^\S\n]*+\n[^\S\n]*+\n\s*+")
 _FEED_CHARS = 1024
 _LABEL = r"\[(?:[^\[\]\n]++|\n(?!\s*\n)|\[[^\[\]\n]*+\])*+\]"
 _WHOLE = (
-    rf"{_LABEL}\((?:[^()\n]++|\([^()\n]*+\))*+\)|\[\^\w++\](?::|(?=[^:]))"
+    rf"{_LABEL}\((?:[^()\n]++|\([^()\n]*+\))*+\)|\[\^[\w-]++\](?::|(?=[^:]))"
     r"|(?<!`)(?P<ticks>`++)(?:[^`\n]++|(?!(?P=ticks)[^`])`++)++(?P=ticks)(?=[^`])"
     rf"|<[^\s<>]++>|{TAG}|<!--[^>]*+>|&#?\w++;|\\[^\w\n]|\\_"
 )
 _INLINE = regex.compile(_WHOLE)
-_INLINE_OR_REFERENCE = regex.compile(rf"{_WHOLE}|{_LABEL}\[[^\[\]\n]*+\]")
+_INLINE_OR_REFERENCE = regex.compile(rf"{_WHOLE}|{_LABEL}(?:\[[^\[\]\n]*+\]|(?=[^(\[]))")
+_STRAY_BRACKET = regex.compile(rf"!?(?!{_LABEL})\[")
 _NEXT = regex.compile(r"[\[`<&\\\n]|(?<![\p{L}\p{M}])\p{L}")
 _HEAD = regex.compile(r"[^\p{L}\n\[<]*+(?:\[[ xX]\] |[\p{L}\n<]|\[(?=[^ xX]|.[^\]]|.\][^ ]))")
 _DEFINITION = regex.compile(r"\[[^\[\]\n^]++\]: *+<?(?:\w++://|[/#]|www\.)[^\n]*+\n")
 _LINE = regex.compile(r"[^\n]*+\n")
 _RULE = re.compile(r"[\s|:=*_-]*")  # also a heading's underline, and the row below a table's head
 _TOKEN = re.compile(r"<\|[^|>\s]+\|>")
-_MARKED = re.compile(r"[\[`<&\\*_~|]")
-_DROPPED = re.compile(r"\[\^\w+\]:?|(?<=\s)#+(?=\s*\Z)|\\(?=\n)")
+_MARKED = re.compile(r"[\]`>\\*_~|]|&#?\w+;")
+_DROPPED = re.compile(r"\[\^[\w-]+\]:?|(?<=\s)#+(?=\s*\Z)|\\(?=\n)")
 _CELL = "\x00"  # the parser lets none through from the text
+_NO_CELL = re.compile(rf"(?<! ){_CELL}|{_CELL}(?!\s)")  # as in P(A|B), unless a bar opens the line
 _LAST_CELL = re.compile(rf"(?<![ {_CELL}])[ {_CELL}]++(?=\n|\Z)")
 _CELLS = re.compile(rf"(?<! ) *+{_CELL}[ {_CELL}]*+")
+_HARD_BREAKS = "  \n", "\\\n"
+_BOLD = "**", "__"
+_UNSURE_MARKS = " *_~|#\\"  # what these are depends on the character after them
 _HTML = re.compile(
     r"<!--|</?(?:a|b|blockquote|br|code|del|details|div|em|h[1-6r]|i|img|kbd|li|mark|ol|p|pre|s"
     r"|small|span|strong|su[bp]|summary|t[dhr]|table|tbody|thead|u|ul)[\s/>]",
@@ -82,8 +87,10 @@ class MarkdownReader:
         undecided = self._source[self._scanned :]
         if self._at_head or (undecided and not undecided.endswith("]")):
             return ""
-        # Any other brackets may yet be a link's.
-        return self._inline(len(self._source) if HINT.fullmatch(undecided) else self._scanned)
+        if HINT.fullmatch(undecided):  # any other brackets may yet be a link's
+            return self._inline(len(self._source))
+        length = len(self._source[: self._scanned].rstrip(_UNSURE_MARKS))
+        return self._inline(length + self._source.endswith(". ", 0, length + 1))
 
     def flush(self) -> str:
         self._source += "\n"
@@ -95,6 +102,7 @@ class MarkdownReader:
         self._source, self._scanned = "", 0
         self._before = ""  # the character before `_source`, within a line
         self._at_head = True
+        self._opening = ""  # the line's first characters, after the marks of its block
         self._ends_block = False  # the line is a heading or a table's row
         self._fence = ""
 
@@ -152,8 +160,10 @@ class MarkdownReader:
                 self._fence = kinds["fence"].markup
                 self._take(line.end())
                 return _BREAK
-        content = kinds["inline"].content if "inline" in kinds else head.strip()
-        content = "" if content in ("[ ]", "[x]", "[X]") else content
+        content = head.strip()
+        if tokens and "fence" not in kinds:
+            content = kinds["inline"].content if "inline" in kinds else ""
+        self._opening = content = "" if content in ("[ ]", "[x]", "[X]") else content
         self._ends_block = "heading_open" in kinds or content.startswith("|")
         # A list's numbers are words: the text may refer to them.
         items = (token.info for token in tokens if token.type == "list_item_open")
@@ -188,11 +198,16 @@ class MarkdownReader:
         # Whether `*` and `_` are marks depends on the character before them.
         before = self._before if self._before.isalnum() else "." * bool(self._before.strip())
         self._before = text[-1:] or self._before
+        if ends_line:
+            bold_line = self._opening.startswith(_BOLD) and text.rstrip(": \n").endswith(_BOLD)
+            self._ends_block |= bold_line or text.endswith(_HARD_BREAKS)
         if ends_line or "[^" in text:
             text = _DROPPED.sub("", text)
         if _MARKED.search(text):
             tokens = _parser().parseInline(before + text.removesuffix("\n"), self._references)
             text = _words_of(tokens)[len(before) :] + "\n" * ends_line
+            if not self._opening.startswith("|"):
+                text = _NO_CELL.sub("|", text)
             self._ends_block |= _CELL in text
             text = _CELLS.sub(", ", _LAST_CELL.sub("", text) if ends_line else text)
         if ends_line:
@@ -214,13 +229,15 @@ def _words_of(tokens: "Iterable[Token]") -> str:
 
 
 def _our_marks(state: "StateInline", silent: bool) -> bool:
-    """An inline rule for our tokens, a table's bars, and emphasis.
+    """An inline rule for our tokens, a table's bars, emphasis, and brackets that open no link.
 
     Emphasis is dropped without looking for its other end, which may be sentences away.
     """
     source, at = state.src, state.pos
     if token := _TOKEN.match(source, at, state.posMax):
         length, kept = len(token[0]), token[0]
+    elif stray := _STRAY_BRACKET.match(source, at, state.posMax):
+        length, kept = len(stray[0]), stray[0]  # the parser would search on from each, 20 deep
     elif source[at] == "|":
         length, kept = 1, _CELL
     elif source[at] in "*_~":
@@ -244,6 +261,6 @@ def _parser() -> "MarkdownIt":
 
     parser = MarkdownIt("commonmark").disable(["code", "html_block", "emphasis"])
     parser.inline.add_terminator_char("|")
-    parser.inline.ruler.before("autolink", "our_marks", _our_marks)
+    parser.inline.ruler.before("link", "our_marks", _our_marks)
     parser.validateLink = lambda url: True  # type: ignore[method-assign]
     return parser

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from sglang_drama3.script.markdown import plain_text
+from sglang_drama3.script.markdown import MarkdownReader, plain_text
 from sglang_drama3.script.sentences import SentenceSplitter
 from tests.api.scripted import serve_scripted
 from tests.script.texts import sentences_of
@@ -23,7 +23,11 @@ SPOKEN = {
     ],
     "At <https://a.org/b_c_d>.": ["At https://a.org/b_c_d."],
     "Run `a*b*c`:\n```sh\nx = *y*\n```\nDone": ["Run a*b*c:", "x = *y*", "Done"],
-    "So[^1] it is.\n\n[^1]: A note.": ["So it is.", "A note."],
+    "**Tea**\nBoil it  \nPour it\\\nDrink\nit": ["Tea", "Boil it", "Pour it", "Drink it"],
+    "42.": ["42."],
+    "1.\n   Boil\n\n#\n\nPour": ["1. Boil", "Pour"],
+    "Tea | Cups\n--|--\nGreen | 2": ["Tea, Cups", "Green, 2"],
+    "So[^a-1] it is.\n\n[^a-1]: A note.": ["So it is.", "A note."],
     "Tea &amp; \\*milk\\*<br>Then <b>sugar</b><!-- no -->": ["Tea & *milk*", "Then sugar"],
 }
 KEPT = [
@@ -32,6 +36,7 @@ KEPT = [
     "<|speaker:1|> Ask <|phoneme_start|>SH IH0 V<|phoneme_end|> now.",
     "In C# my_long_name is 2*3*4 or 5 * 3, for ~5 min, if a<b.",
     "-5 degrees is #1.",
+    "Take P(A|B) for |x| in [0, 1) or ![a.",
 ]
 
 
@@ -47,9 +52,24 @@ def test_our_cues_and_plain_words_stay(text):
     assert sentences_of(text, 1, markdown=True) == [text]
 
 
-def test_a_whole_text_has_its_reference_links_read():
-    source = "[sad] See [the notes][1].\n\n[1]: https://a.org/notes"
+@pytest.mark.parametrize("link", ["[the notes][1]", "[the notes][]", "[the notes]"])
+def test_a_whole_text_has_its_reference_links_read(link):
+    source = f"[sad] See {link}.\n\n[1]: https://a.org/notes\n[the notes]: https://a.org/notes"
     assert plain_text(source) == "[sad] See the notes."
+
+
+@pytest.mark.parametrize("source", [*SPOKEN, *KEPT])
+def test_a_pause_changes_no_mark(source):
+    reader = MarkdownReader()
+    fragments = re.findall(r"(?s)!\[.*?\)|.", source)  # a pause after ! ends a sentence
+    paused = "".join(reader.feed(fragment) + reader.pause() for fragment in fragments)
+    assert (paused + reader.flush()).split() == plain_text(source).split()
+
+
+@pytest.mark.parametrize("unit", ["[", "![", "[["])
+def test_a_bracket_that_opens_no_link_starts_no_search(monkeypatch, unit):
+    monkeypatch.setattr("markdown_it.helpers.parseLinkLabel", None)
+    assert plain_text(f"Go {unit * 50} *on*") == f"Go {unit * 50} on"
 
 
 def test_blocks_are_one_blank_line_apart():
