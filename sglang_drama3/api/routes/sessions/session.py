@@ -57,6 +57,7 @@ class Session(ABC):
         self._active_at = time.monotonic()
         self._cutting = Cutting()  # of the latest config
         self._buffer = self._new_buffer()
+        self._fragments = 0  # that have come
         self._pause: asyncio.TimerHandle | None = None
         self._held: set[ExitStack] = set()  # the room of configs that wait
 
@@ -109,15 +110,15 @@ class Session(ABC):
     async def add_text(self, fragment: str) -> None:
         self._check_backlog(len(fragment))
         self._forget_pause()
+        self._fragments += 1
         if self._buffer.cutting != self._cutting and not self._buffer.in_turn:
             self._buffer = self._new_buffer()
         for start in range(0, len(fragment), _FEED_CHARS):
             if start:
                 await asyncio.sleep(0)
             self._queue(self._buffer.feed(fragment[start : start + _FEED_CHARS]))
-        self._pause = asyncio.get_running_loop().call_later(
-            _PAUSE_SECONDS, lambda: self._queue(self._buffer.pause())
-        )
+        step = partial(self._release, self._fragments)
+        self._pause = asyncio.get_running_loop().call_later(_PAUSE_SECONDS, self.agenda.add, step)
 
     def flush_text(self) -> None:
         self._check_backlog(0)
@@ -201,6 +202,11 @@ class Session(ABC):
             self.service, speech_id, speech, setup.output, setup.history, self.listener
         )
         await self.say(sentence, setup)
+
+    async def _release(self, fragments: int) -> None:
+        """A pause counts once all else is spoken. Until then, waiting for more costs nothing."""
+        if fragments == self._fragments:
+            self._queue(self._buffer.pause())
 
     def _queue(self, sentences: list[str]) -> None:
         for sentence in sentences:

@@ -1,5 +1,7 @@
 """What a session is told between turns, and what it says of its audio."""
 
+import time
+
 import pytest
 
 from tests.api.helpers import SPEECH, codes, speak
@@ -14,6 +16,19 @@ def test_a_finished_sentence_is_spoken_without_a_next_word(scripted):
     with session(scripted.client) as socket:
         send(socket, "input.text", text="Hello there.")
         assert sentences(until(socket, "audio.done")) == ["Hello there."]
+
+
+def test_a_pause_cuts_nothing_while_an_earlier_sentence_is_spoken(scripted):
+    scripted.backend.script.hold_at = 0
+    with session(scripted.client) as socket:
+        send(socket, "input.text", text="One. See example.")
+        time.sleep(0.3)
+        send(socket, "input.text", text="com now.")
+        send(socket, "no such message")
+        until(socket, "error")  # so the text before it has been read
+        scripted.backend.script.hold_at = None
+        messages = until(socket, "audio.done") + until(socket, "audio.done")
+    assert sentences(messages) == ["One.", "See example.com now."]
 
 
 def test_a_line_end_may_span_two_fragments(scripted):
