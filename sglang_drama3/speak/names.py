@@ -18,27 +18,36 @@ LABEL = re.compile(
 _EARLY_COLON = re.compile(rf".{{1,40}}?{_COLON}")
 # A screenplay's marks for the camera, which tell an actor nothing.
 _EXTENSION = re.compile(r"cont['’]?d\.?|continued|more|v\.?o\.?|o\.?[sc]\.?", re.IGNORECASE)
-_NUMBERED = re.compile(r"(.+) \d{1,2}")
-# `(beat)` between two sentences. One inside a sentence is an aside, and is spoken.
-_BETWEEN = re.compile(r"(?:^|(?<=[.?!…—] )|(?<=-- ))\(([^()\[\].?!]{1,40})\)")
+_NUMBERED = re.compile(r"(.*[^\d _#-])[ _#-]{0,2}\d{1,4}")
+# `(beat)` between two sentences. One inside a sentence, or with ?, ! or "I", is an aside.
+_PARENTHESIS = r"[(（](?:(?!\b(?:I|[Mm]y|[Ww]e|[Yy]ou)\b)[^()（）\[\]?!？！]){1,200}[)）]"
+_BETWEEN = re.compile(
+    r"(?:^|(?<=[?!…—\]] )|(?<=[.?!…][\"”’] )|(?<=-- )|(?<=\.\.\. )|(?<=[。？！])"
+    rf"|(?<=\. )(?!{_PARENTHESIS} ?[a-z,]))"  # not after `U.S.`
+    rf"{_PARENTHESIS}(?: ?{_PARENTHESIS})*"
+)
+_NARROW = str.maketrans("（）", "()")
 
 _NUMBER = (
     r"(?:\d{1,4}[a-z]?|(?-i:[IVXLC]{1,8})|(?:one|two|three|four|five|six|seven|eight|nine|ten"
     r"|eleven|twelve|[a-z]{3,5}teen"
     r"|(?:twen|thir|for|fif|six|seven|eigh|nine)ty(?:[- ][a-z]{3,5})?))"
 )
-_TITLE = r"(?: ?[.:：–—-](?: ?.{0,80}[^.,;])?)?"
+_TITLE = r"(?-i:(?![a-z ])).{0,80}"
 CHAPTER = re.compile(
-    rf"(?:(?:chapter|part|book|kapitel|chapitre|cap[ií]tulo|capitolo|hoofdstuk|глава) {_NUMBER}"
-    rf"|prologue|epilogue|preface|foreword|afterword){_TITLE}"
+    rf"(?:chapter|kapitel|chapitre|cap[ií]tulo|capitolo|hoofdstuk|глава) {_NUMBER}"
+    rf"(?:(?: ?[.:：–—-] ?| ){_TITLE}(?<![,;]))?"
+    # These words also open sentences, so their titles need a separator and end with no full stop.
+    rf"|(?:(?:part|book) {_NUMBER}|prologue|epilogue|preface|foreword|afterword)"
+    rf"(?: ?[.:：–—-](?: ?{_TITLE}[^.,;])?)?"
     r"|第[\d〇零一二三四五六七八九十百千]{1,6}[章回](?:[ :：].{0,40})?",
     re.IGNORECASE,
 )
 SCENE = re.compile(rf"(?:act|scene) {_NUMBER}(?:,? scene {_NUMBER})?(?: ?[.:–—-].*)?", re.I)
 SLUG = re.compile(r"(?:INT|EXT|EST|INT\.?/EXT|I/E)\. .*")
 TRANSITION = re.compile(
-    r"(?:[A-Z ]{3,20} TO|FADE (?:IN|UP|OUT))[:.]"
-    r"|(?:FADE TO BLACK|THE END|END OF [A-Z0-9 ]{3,20}|CURTAIN|BLACKOUT)\.?"
+    r"[A-Z ]{3,20} TO:|(?:(?:[A-Z]{3,8} )?(?:CUT|DISSOLVE|FADE) TO|FADE (?:IN|UP|OUT))[:.]"
+    r"|(?:(?:FADE|CUT) TO BLACK|THE END|END OF [A-Z0-9 ]{3,20}|CURTAIN|BLACKOUT)\.?"
 )
 _PRODUCTION = {
     "a sound effect": r"s?fx|f/x|sound(?: effects?| fx| cue)?|effects?|foley|atmos|ambi[ae]nce",
@@ -99,7 +108,7 @@ def name_and_cues(label: str) -> tuple[str, list[str]]:
 
 def with_cues(words: str) -> str:
     """An actor's line, with the directions between its sentences as cues."""
-    return _BETWEEN.sub(lambda direction: "".join(cues(direction[0])), words)
+    return _BETWEEN.sub(lambda found: " ".join(cues(found[0].translate(_NARROW))), words)
 
 
 def check_spelling(roles: dict[str, int], cast: Collection[str]) -> None:
@@ -116,6 +125,6 @@ def check_spelling(roles: dict[str, int], cast: Collection[str]) -> None:
 
 
 def _series(role: str) -> str | None:
-    """`guard` for `guard 2`."""
+    """`guard` for `guard 2`, `guard #2` or `guard_02`."""
     numbered = _NUMBERED.fullmatch(role)
     return numbered[1] if numbered else None

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from sglang_drama3.errors import RequestError
 from sglang_drama3.prompt.text import SPEAKER_TAG
@@ -25,10 +25,17 @@ __all__ = ["NARRATOR", "Screenplay", "SpeakError", "Turn", "read_screenplay", "r
 
 # Nobody wraps text this wide, so in a block with such a line each line is a paragraph.
 _UNWRAPPED_BYTES = 200
+_WRAPPED_CHARS = 30  # nor narrower than this
+_SENTENCE_ENDS = tuple('.?!…:"”’)]')
 # In square brackets it takes a whole sentence, since `[sighs]` is a cue.
-_STAGE_DIRECTION = re.compile(r"[*_]{0,3}(?:\([^()]*\)|\[[A-Z][^\[\]]*\.\])[*_]{0,3}\.?")
+_STAGE_DIRECTION = re.compile(
+    r"[*_]{0,3}(?:\([^()]*\)|\[[A-Z][^\[\]]*\.\])[*_]{0,3}\.?"
+    r"|\[?(?:(?:Enter|Re-enter|Exit|Exeunt) (?:the )?[A-Z]{2}.*|Exeunt\b.*|Exit\])"
+)
+_BRACKETED = re.compile(r"\[[A-Z][^\[\] ]* [^\[\]]*\]")  # a direction, if no words follow
+_DIRECTION_LINES = 20
 _LAST_CUE_HOURS = 24  # a slip in a time would fill the disk with silence
-_CAST_LIST = "the list of characters"
+_CAST_LIST, _DIRECTION = "the list of characters", "a stage direction"
 _FRONT_MATTER = {"title", "author", "written by", "credit", "draft date"}
 
 
@@ -54,15 +61,16 @@ def read_lines(
     lines: list[TextLine], cast: Collection[str], prose: bool, screenplay: Screenplay
 ) -> Screenplay:
     """Adds the lines of any kind of document to `screenplay`."""
-    labels = [None if prose or line.heading else names.LABEL.fullmatch(line.text) for line in lines]
-    uses = Counter(role_key(label["name"]) for label in labels if label)
-    labels = [x if x and names.is_name(x["name"], cast, uses) else None for x in labels]
-    is_play, reader = any(labels), _Reader(screenplay)
-    unspoken = None
-    for line, label in zip(lines, labels, strict=True):
-        goes_on = unspoken and not line.opens and not label
-        if not (goes_on and (line.indented or unspoken == _CAST_LIST)):
-            unspoken = reader.unspoken(line, label, cast) if is_play else None
+    lines = lines if prose else list(_whole_directions(lines))
+    labels = [None] * len(lines) if prose else _labels(lines, cast)
+    roles = {role_key(label["name"]) for label in labels if label}
+    reader, unspoken = _Reader(screenplay), None
+    for at, (line, label) in enumerate(zip(lines, labels, strict=True)):
+        if not roles:
+            unspoken = None
+        elif label or not _goes_on(line, lines[at - 1], unspoken, roles):
+            is_last = at + 1 == len(lines) or bool(labels[at + 1])
+            unspoken = reader.unspoken(line, label, cast, is_last)
         if unspoken:
             screenplay.skip(line.number, unspoken, line.text)
         elif label:
@@ -94,6 +102,53 @@ def checked(screenplay: Screenplay, cast: Collection[str]) -> Screenplay:
     return screenplay
 
 
+def _labels(lines: list[TextLine], cast: Collection[str]) -> list[re.Match[str] | None]:
+    """The name that opens each line, if one does."""
+    labels = [None if line.heading else names.LABEL.fullmatch(line.text) for line in lines]
+    # A wrapped sentence may put `thing: to leave` first on a line. That alone makes no name.
+    wrapped: set[int] = set()
+    for at, (above, line) in enumerate(pairwise(lines), 1):
+        small_names = labels[at - 1] and at - 1 not in wrapped and above.text[0].islower()
+        if _runs_on(line, above) and not small_names:
+            wrapped.add(at)
+    keys = [role_key(label["name"]) if label else "" for label in labels]
+    uses, known = Counter(keys), {*cast, *(key for at, key in enumerate(keys) if at not in wrapped)}
+    return [
+        label if label and key in known and names.is_name(label["name"], cast, uses) else None
+        for label, key in zip(labels, keys, strict=True)
+    ]
+
+
+def _whole_directions(lines: list[TextLine]) -> Iterator[TextLine]:
+    """A stage direction that was wrapped becomes one line."""
+    at = 0
+    while at < len(lines):
+        line, at = lines[at], at + 1
+        if line.text.startswith(("(", "[")) and not re.search(r"[)\]]", line.text):
+            text = line.text
+            for count, below in enumerate(lines[at : at + _DIRECTION_LINES], 1):
+                if below.opens:
+                    break
+                if _STAGE_DIRECTION.fullmatch(text := f"{text} {below.text}"):
+                    line, at = replace(line, text=text), at + count
+                    break
+        yield line
+
+
+def _goes_on(line: TextLine, above: TextLine, unspoken: str | None, roles: Collection[str]) -> bool:
+    """Whether a line with no name is more of the line `above`, and as `unspoken` as that."""
+    if unspoken == _CAST_LIST:
+        return not line.opens or role_key(re.split(r"[,(–—]| -|\.\.", line.text)[0]) in roles
+    hangs = line.indented and not line.opens and unspoken not in (None, _DIRECTION)
+    return hangs or _runs_on(line, above)
+
+
+def _runs_on(line: TextLine, above: TextLine) -> bool:
+    """Whether a sentence was wrapped here."""
+    unfinished = len(above.text) >= _WRAPPED_CHARS and not above.text.endswith(_SENTENCE_ENDS)
+    return unfinished and not line.opens and line.text[:1].islower()
+
+
 class _Reader:
     def __init__(self, screenplay: Screenplay) -> None:
         self._screenplay = screenplay
@@ -102,31 +157,32 @@ class _Reader:
         self._has_words = self._named = self._tagged = False
 
     def unspoken(
-        self, line: TextLine, label: re.Match[str] | None, cast: Collection[str]
+        self, line: TextLine, label: re.Match[str] | None, cast: Collection[str], is_last: bool
     ) -> str | None:
-        """Why a line of a play is not for an actor, if it is not."""
+        """Why a line of a play is not for an actor, if it is not. `is_last` before a name."""
         name = role_key(label["name"]) if label else ""
         if name in cast:
             return None
+        awaited = self._turn.line and not self._has_words  # as what stands under a name is
         if names.SCENE.fullmatch(line.text) or names.SLUG.fullmatch(line.text):
             self.close()
             self._screenplay.open_chapter(line.text)
             return "a scene heading"
-        if names.TRANSITION.fullmatch(line.text):
+        if names.TRANSITION.fullmatch(line.text) and (label or line.opens or not awaited):
             return "a transition"
         if label and name in _FRONT_MATTER and not self._named:
             if name in ("title", "author"):
                 setattr(self._screenplay, name, label["words"])
             return "the title page"
-        if name in names.CAST_LIST and not self._named:
+        if (name or role_key(line.text)) in names.CAST_LIST and not self._named:
             return _CAST_LIST
         if label:
             return names.production_cue(name)
         if reason := names.production_line(line.text):
             return reason
-        awaited = self._turn.line and not self._has_words  # as a direction under a name is
-        if not awaited and _STAGE_DIRECTION.fullmatch(line.text):
-            return "a stage direction"
+        stands_alone = is_last and _BRACKETED.fullmatch(line.text)
+        if not awaited and (stands_alone or _STAGE_DIRECTION.fullmatch(line.text)):
+            return _DIRECTION
         return None
 
     def add_named(self, line: TextLine, label: re.Match[str]) -> None:
@@ -186,8 +242,9 @@ def _text_lines(text: str) -> Iterator[TextLine]:
                 index and len(block[index - 1][2]) > 2 and not has_speech(block[index - 1][2])
             )
             opens = bool(not index or rule or after_rule or (unwrapped and not line[0].islower()))
-            runs_on = index + 1 < len(block) and block[index + 1][2][0].islower()
-            if opens and not runs_on and names.CHAPTER.fullmatch(line):
+            below = block[index + 1][2] if index + 1 < len(block) else ""
+            listed = below.split()[:1] == line.split()[:1] and names.CHAPTER.fullmatch(below)
+            if opens and not (below[:1].islower() or listed) and names.CHAPTER.fullmatch(line):
                 yield TextLine(number, line, heading=True, chapter=line)
             else:
                 yield TextLine(number, line, opens, indented=raw[0].isspace())

@@ -16,8 +16,11 @@ _MARKS = re.compile(
 )
 _MARKUP = re.compile(
     r"<rt>[^<]*(?:</rt>)?|</?[A-Za-z][^<>]*>|< ?/? ?[ibu] ?>|<[\d:.]+>"
-    r"|\{\\[^{}]*\}|\{/?[ibu]\}"
+    r"|\{\\[^{}]*\}|\{/?[ibu]\}|\[/?(?:[ibu]|center|color|font|size|url)(?:=[^\[\]]*)?\]"
 )
+_BARE_TAG = re.compile(r"<([A-Za-z]\w*+)[^<>=/]*>")
+_END_TAG = re.compile(r"</(\w+)")
+_UNCLOSED = {"b", "br", "c", "em", "font", "hr", "i", "lang", "li", "p", "rt", "strong", "u", "v"}
 
 
 class SpeakError(Exception):
@@ -98,16 +101,23 @@ def heard(text: str) -> str:
 
 
 def without_markup(text: str) -> str:
-    """Without the HTML and override codes of subtitles and games. The model's tags stay."""
-
-    def rest(tag: re.Match[str]) -> str:
-        return tag[0] if is_model_tag(tag[0]) else " " * bool(re.match("(?i)<br", tag[0]))
-
-    return html.unescape(_MARKUP.sub(rest, text))
+    """Without the HTML, BBCode and override codes of subtitles and games."""
+    closed = closed_tags(text)
+    return html.unescape(_MARKUP.sub(lambda tag: left_of_tag(tag[0], closed), text))
 
 
-def is_model_tag(text: str) -> bool:
-    return _MARKS.fullmatch(text) is not None and not text.endswith("span>")
+def closed_tags(text: str) -> set[str]:
+    return {name.lower() for name in _END_TAG.findall(text)}
+
+
+def left_of_tag(tag: str, closed: set[str]) -> str:
+    """The model's tags stay, and so do words such as `<Enter>`, which no end tag closes."""
+    if tag[0] == "<" and _MARKS.fullmatch(tag) and not tag.endswith("span>"):
+        return tag
+    name = bare[1].lower() if (bare := _BARE_TAG.fullmatch(tag)) else ""
+    if name and name not in _UNCLOSED and name not in closed:
+        return tag
+    return " " * bool(re.match(r"(?i)</?(?:br|p|div|li|td)\b", tag))
 
 
 def has_speech(text: str) -> bool:

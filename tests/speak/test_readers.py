@@ -2,6 +2,7 @@
 
 import io
 import random
+import re
 import zipfile
 
 import pytest
@@ -123,9 +124,9 @@ def skipped(screenplay):
     return {item.line: item.reason.partition(";")[0] for item in screenplay.skipped}
 
 
-def epub(pages, contents, linear="yes"):
+def epub(pages, contents, linear="yes", listed="p", stored="p"):
     items = "".join(
-        f'<item id="p{n}" href="text/p{n}.xhtml" media-type="application/xhtml+xml"/>'
+        f'<item id="p{n}" href="text/{listed}{n}.xhtml" media-type="application/xhtml+xml"/>'
         for n in range(len(pages))
     )
     spine = "".join(f'<itemref idref="p{n}"/>' for n in range(len(pages) - 1))
@@ -148,7 +149,7 @@ def epub(pages, contents, linear="yes"):
         f' media-type="application/xhtml+xml"/></manifest><spine><itemref idref="nav"/>{spine}'
         f'<itemref idref="p{len(pages) - 1}" linear="{linear}"/></spine></package>',
         "book/nav.xhtml": page.format(f'<nav epub:type="toc"><ol>{links}</ol></nav>'),
-    } | {f"book/text/p{n}.xhtml": page.format(body) for n, body in enumerate(pages)}
+    } | {f"book/text/{stored}{n}.xhtml": page.format(body) for n, body in enumerate(pages)}
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
         for name, text in files.items():
@@ -190,6 +191,81 @@ def test_a_stage_play(read):
     screenplay = read(text, "txt")
     assert said(screenplay) == [("ida", "Tom?"), ("tom", "[sighs] Here.")]
     assert list(skipped(screenplay)) == [1, 2, 3, 5, 7, 8, 13]
+
+
+WRAPPED = """CHARACTERS
+
+IDA, a carter
+
+TOM (her son)
+
+(A yard at dawn. IDA is counting carts, and
+does not look up.)
+
+IDA: I have asked you for just one
+thing: be here. (She turns away.) I have no ear for
+music: you know that.
+SFX: A gate swings in the wind, and
+then falls shut.
+TOM: "Here?" (beat) (gently) We lost them in the last
+act two. (I was there.)
+[He sits down]
+IDA:
+YOU HAVE TO.
+
+Exit TOM.
+"""
+
+
+def test_a_wrapped_play_loses_no_words_and_speaks_no_directions(read):
+    assert said(read(WRAPPED, "txt")) == [
+        (
+            "ida",
+            "I have asked you for just one thing: be here. [She turns away.] I have no ear for"
+            " music: you know that.",
+        ),
+        ("tom", '"Here?" [beat] [gently] We lost them in the last act two. (I was there.)'),
+        ("ida", "YOU HAVE TO."),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text", "lines"),
+    [
+        ("txt", "ida: all in small letters, and long too\ntom: yes", "ida: .*|tom: yes"),
+        ("txt", "IDA: In the U.S. (far off) they do.", r"ida: .* \(far off\) they do."),
+        ("txt", "IDA: 好。（笑）走。", r"ida: 好。\[笑\]走。"),
+        ("txt", "IDA: So,\nSFX: A bell.\nas I said.", "ida: So, as I said."),
+        ("fountain", "IDA\nYOU HAVE TO.\n\nTOM\nTHE END.", "ida: YOU HAVE TO.|tom: THE END."),
+        ("fountain", "IDA\n(beat) Go. (sighs)", r"ida: \[beat\] Go. \[sighs\]"),
+        ("fountain", "IDA\nSo\n(as if I\ncared)\ngo.", r"ida: So \[as if I cared\] go."),
+        ("fountain", 'BANG!\nIt falls.\n\nSUPER: "1990"\nRain.\n\n@HA!\nHi.', "ha!: Hi."),
+        ("md", "1990. A bad year.", "narrator: 1990. A bad year."),
+        ("md", "[sighs]: No.", r"narrator: \[sighs\]: No."),
+        ("md", "A [b][c].[^1]\n\n[^1]: Note.\n\n[c]: d.html", "narrator: A b."),
+        ("md", "Press <Enter> <kbd>now</kbd>.", "narrator: Press <Enter> now."),
+        ("csv", "text\nPress <Enter>\\n[b]now[/b].", "narrator: Press <Enter> now."),
+        ("csv", "name,text\nida,(sharply) Go.", r"ida: \[sharply\] Go."),
+        ("vtt", "WEBVTT\n\n00:01.000 --> 00:02.000\n \nOne\n\ntwo.", "narrator: One two."),
+        ("srt", SRT.replace("I know.", "It was\n1990"), "narrator: .*|narrator: It was 1990"),
+    ],
+)
+def test_words_are_neither_lost_nor_miscast(read, suffix, text, lines):
+    heard = [f"{role}: {words}" for role, words in said(read(text, suffix))]
+    for line, pattern in zip(heard, lines.split("|"), strict=True):
+        assert re.fullmatch(pattern, line)
+
+
+def test_chapter_headings_in_plain_text(read):
+    titles = ["CHAPTER I. The Yard.", "Chapter 2 The Road", "Part Two: Home"]
+    prose = ["Book one - that was his name for it", "Part two. We leave.", "Chapter 2 was dull."]
+    text = "\n\n".join(["CHAPTER I. The Yard\nCHAPTER II. The Road", *titles, *prose])
+    assert list(read(text, "txt", prose=True).chapters.values()) == titles
+
+
+def test_numbered_roles_are_no_misspellings(read):
+    screenplay = read("name,text\nguard_01,Halt.\nguard_02,Go.", "csv", {"guard_01"})
+    assert list(screenplay.roles) == ["guard_01", "guard_02"]
 
 
 def test_fountain(read):
@@ -244,6 +320,38 @@ def test_epub(read):
     reasons = ["a table of contents", "a footnote", "outside the reading order"]
     assert [item.reason for item in screenplay.skipped] == reasons
     assert read(epub(pages, []), "epub").chapters == {0: "I", 2: "II"}
+
+
+def test_no_page_of_an_epub_is_lost(read):
+    book = epub(["<p>One.</p>"], [("a%20é0.xhtml", "Dawn")], listed="a%20%C3%A9", stored="a é")
+    screenplay = read(book, "epub")
+    assert (said(screenplay), screenplay.chapters) == ([("narrator", "One.")], {0: "Dawn"})
+    with pytest.raises(SpeakError, match=r"lists 'text/p0\.xhtml', which is missing"):
+        read(epub(["<p>One.</p>"], [], stored="q"), "epub")
+
+
+def test_an_epub_that_does_not_label_its_notes_and_contents(read):
+    pages = [
+        "<h1>Contents</h1>" + '<p><a href="p1.xhtml">Dawn</a></p>' * 3,
+        '<p>Salt.<sup><a href="#n">1</a></sup> See <a href="#n">2</a>,<span class="pagenum">[7]'
+        "</span> 10<sup>3</sup>.</p><figcaption>A map</figcaption><aside>Rain</aside>",
+    ]
+    words = [words for _, words in said(read(epub(pages, []), "epub"))]
+    assert words == ["Salt. See 2, 10³.", "A map", "Rain"]
+
+
+def test_who_speaks_in_subtitles(read):
+    def cues(*texts):
+        text = "".join(f"00:00:01,000 --> 00:00:02,000\n{text}\n\n" for text in texts)
+        return [f"{role}: {words}" for role, words in said(read(text, "srt"))]
+
+    assert cues("IDA: We lived", "SFX: Gulls.", "by the sea.", "Why?") == [
+        "ida: We lived",
+        "ida: by the sea.",
+        "narrator: Why?",
+    ]
+    assert cues("Ida: Go.", "Tom: No.") == ["ida: Go.", "tom: No."]
+    assert cues(*["Look: it moves.", "Yes.", "No.", "Oh."] * 2)[0] == "narrator: Look: it moves."
 
 
 def test_subtitles(read):
@@ -333,6 +441,9 @@ def test_a_guessed_encoding_is_named_and_can_be_set(read):
         ("srt", SRT.replace("05,000 -->", "05,000 ->"), "line 7: write the times as"),
         ("srt", SRT.replace("01:06", "01:04"), "line 7: the cue does not end after"),
         ("srt", SRT.replace("00:01:06", "90:01:06"), "line 7: the cue ends after 24 hours"),
+        ("srt", SRT.replace("05,000 -->", "05,000"), "line 7: write the times as"),
+        ("srt", SRT.replace("00:01:0", "01:0"), "line 7: write the times as"),
+        ("csv", "Line,Name,English\n1,Ida,Go.", "line 1: Line holds numbers"),
         ("srt", "Just words.", "has no times"),
         ("csv", "m_01,ida,Hello.", "line 1: there is no header"),
         ("csv", CSV.replace("Mind the", "Mind, the"), "line 2: has more cells"),

@@ -15,6 +15,9 @@ _COMMENTS = {"commented out": r"/\*(?:(?!/\*).)*?\*/", "a note": r"\[\[(?:(?!\[\
 _TOKEN = re.compile(r"<\|\w+\|>")
 _UNDERSCORE = "\x01"  # in a token, where the parser would see the start of underlining
 _BRACKET = "\x02"  # the parser's search for notes takes quadratic time in unclosed ones
+_PARENTHETICAL = re.compile(r"(?m)^\([^()]*\)$")
+# Action in capitals with a line below it, which the syntax cannot tell from a character.
+_NO_NAME = re.compile(r'[!?"“]|: \S|^(?:SUPER|INSERT|TITLE):|\S \S+ (?![JS]R)\S+[.:]$')
 _TITLE_KEY = re.compile(r"(?i)(title|credit|authors?|source|draft date|date|contact|copyright):")
 
 
@@ -56,8 +59,12 @@ def _source(text: str, screenplay: Screenplay) -> list[tuple[int, str]]:
         if raw == "  " and source and source[-1][1]:
             source.append((number, raw))  # Fountain's empty line inside a speech
         elif line or ("\0" not in raw and source):
+            above = [line for _, line in source[-2:]]
+            is_said = above and above[-1].partition("(")[0].isupper() and not any(above[:-1])
             source.append((number, line))
-            if names.SLUG.fullmatch(line.strip()) or names.TRANSITION.fullmatch(line.strip()):
+            if names.SLUG.fullmatch(line.strip()) or (
+                names.TRANSITION.fullmatch(line.strip()) and not is_said
+            ):
                 # With no blank line after it, this would be a character.
                 source[-1:] = [(number, ""), (number, line.strip()), (number, "")]
     return source
@@ -92,15 +99,17 @@ class _Reader:
         elif isinstance(paragraph, types.Transition):
             screenplay.skip(self._find(paragraph.lines), "a transition", str(paragraph.line))
         elif isinstance(paragraph, types.Action):
-            number, words = self._find(paragraph.lines), _plain(paragraph.lines)
-            if names.TRANSITION.fullmatch(words):
-                screenplay.skip(number, "a transition", words)
-            elif words.startswith("="):
-                screenplay.skip(number, "a synopsis", words)
-            elif NARRATOR in self._cast and has_speech(words):
-                screenplay.turns.append(Turn(NARRATOR, words, number))
-            else:
-                screenplay.skip(number, "action; cast NARRATOR to have it read", words)
+            self._action(self._find(paragraph.lines), _plain(paragraph.lines))
+
+    def _action(self, number: int, words: str) -> None:
+        if names.TRANSITION.fullmatch(words):
+            self._screenplay.skip(number, "a transition", words)
+        elif words.startswith("="):
+            self._screenplay.skip(number, "a synopsis", words)
+        elif NARRATOR in self._cast and has_speech(words):
+            self._screenplay.turns.append(Turn(NARRATOR, words, number))
+        else:
+            self._screenplay.skip(number, "action; cast NARRATOR to have it read", words)
 
     def _dialogue(self, dialogue: types.Dialog) -> None:
         lines = [line for _, line in dialogue.blocks]
@@ -109,11 +118,14 @@ class _Reader:
         if role not in self._cast and (reason := names.production_cue(role.partition(":")[0])):
             self._screenplay.skip(number, reason, _plain([dialogue.character, *lines]))
             return
-        for line in lines:
-            words.append(_plain([line]).removeprefix("~"))
-            if words[-1].startswith("(") and words[-1].endswith(")"):
-                words[-1:] = names.cues(words[-1])
-        spoken = one_line(names.with_cues(" ".join(words)))
+        forced = self._source[self.at - len(lines) - 1][1].lstrip().startswith("@")
+        name = str(dialogue.character).partition("(")[0].strip()
+        if role not in self._cast and not forced and _NO_NAME.search(name):
+            self._action(number, _plain([dialogue.character, *lines]))
+            return
+        speech = "\n".join(_plain([line]).removeprefix("~") for line in lines)
+        speech = _PARENTHETICAL.sub(lambda found: " ".join(names.cues(found[0])), speech)
+        spoken = one_line(names.with_cues(one_line(" ".join([*words, speech]))))
         if has_speech(spoken):
             self._screenplay.turns.append(Turn(NARRATOR if self._prose else role, spoken, number))
         else:

@@ -9,13 +9,19 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
 from sglang_drama3.speak.screenplay import TextLine, read_lines
-from sglang_drama3.speak.work import Screenplay, is_model_tag, one_line
+from sglang_drama3.speak.work import Screenplay, closed_tags, left_of_tag, one_line
 
 _SKIPPED = {"fence": "code", "table_open": "a table", "hr": "a rule"}
 _FRONT_MATTER = re.compile(
     r"\s*---\n(?:[\w-]+:.*\n)(?:(?:[\w-]+:|[ \t#-]).*\n|\n)*?(?:---|\.\.\.)\n"
 )
 _COMMENT = re.compile(r"<!--(?:(?!<!--).)*?-->", re.DOTALL)
+# To be escaped: the parser would drop `1984.` as a list's number, and a footnote or `[ANNA]: Hi.`
+# as a link's address.
+_MISREAD = re.compile(
+    r"(?m)^( {0,3}(?:\d{4}(?=\. )"
+    r"|(?=\[\^[^\[\]\n]+\]:|\[[^\[\]\n]+\]:(?!\s*(?:<|\S*[/#]|\S+\.\w)))))"
+)
 _FOOTNOTE = re.compile(r"\[\^[^\[\]\s]+\]")
 
 
@@ -33,11 +39,14 @@ def read(text: str, cast: Collection[str], prose: bool) -> Screenplay:
     text = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text)
     # Manuscripts indent their paragraphs, and a line may open with one of the model's tags.
     parser = MarkdownIt().enable(["table", "strikethrough"]).disable(["code", "html_block"])
-    lines = list(_lines(parser.parse(text), text.split("\n"), screenplay))
+    tokens = parser.parse(_MISREAD.sub(r"\1\\", text))
+    lines = list(_lines(tokens, text.split("\n"), closed_tags(text), screenplay))
     return read_lines(lines, cast, prose, screenplay)
 
 
-def _lines(tokens: list[Token], source: list[str], screenplay: Screenplay) -> Iterator[TextLine]:
+def _lines(
+    tokens: list[Token], source: list[str], closed: set[str], screenplay: Screenplay
+) -> Iterator[TextLine]:
     # A heading that occurs once above the others is the title, and the chapters lie below it.
     levels = Counter(token.tag for token in tokens if token.type == "heading_open")
     deepest = min((tag for tag, count in levels.items() if count > 1), default="h2")
@@ -46,19 +55,19 @@ def _lines(tokens: list[Token], source: list[str], screenplay: Screenplay) -> It
         if reason := _SKIPPED.get(opening.type):
             screenplay.skip(number, reason, opening.content or source[number - 1])
         elif opening.type == "heading_open":
-            words = one_line(_words(token, number, screenplay))
+            words = one_line(_words(token, number, closed, screenplay))
             if opening.tag == "h1" and levels["h1"] == 1:
                 screenplay.title = screenplay.title or words
             chapter = words if opening.tag <= deepest else None
             yield TextLine(number, words, heading=True, chapter=chapter)
-        elif opening.type == "paragraph_open" and re.match(r"\[\^\S+\]:", token.content):
-            screenplay.skip(number, "a footnote", token.content)
+        elif opening.type == "paragraph_open" and token.content.startswith("\\[^"):
+            screenplay.skip(number, "a footnote", token.content[1:])
         elif opening.type == "paragraph_open":
-            for index, words in enumerate(_words(token, number, screenplay).split("\n")):
+            for index, words in enumerate(_words(token, number, closed, screenplay).split("\n")):
                 yield TextLine(number + index, one_line(words), opens=not index)
 
 
-def _words(inline: Token, number: int, screenplay: Screenplay) -> str:
+def _words(inline: Token, number: int, closed: set[str], screenplay: Screenplay) -> str:
     words = []
     for token in inline.children or ():
         if token.type in ("text", "code_inline"):
@@ -67,8 +76,6 @@ def _words(inline: Token, number: int, screenplay: Screenplay) -> str:
             words.append("\n")
         elif token.type == "image":
             screenplay.skip(number, "a picture", token.content)
-        elif token.type == "html_inline" and is_model_tag(token.content):
-            words.append(token.content)
-        elif token.type == "html_inline" and re.match(r"(?i)</?(br|p|div|li|td)\b", token.content):
-            words.append(" ")
+        elif token.type == "html_inline":
+            words.append(left_of_tag(token.content, closed))
     return "".join(words)

@@ -54,7 +54,7 @@ def read(text: str, cast: Collection[str], prose: bool) -> Screenplay:
                 f" holds {delimiter!r}"
             )
         row = {name: cells[at] for name, at in columns.items() if at < len(cells)}
-        row["text"] = one_line(without_markup(row.get("text", "")))
+        row["text"] = one_line(without_markup(row.get("text", "").replace(r"\n", " ")))
         role, cues = names.name_and_cues(row.get("speaker", ""))
         role = role if role in cast else role.rstrip(".")
         cue_for = None if role in cast else names.production_cue(role)
@@ -67,9 +67,15 @@ def read(text: str, cast: Collection[str], prose: bool) -> Screenplay:
             screenplay.notes.append(f"line {number} names no speaker, so it is NARRATOR's")
         if row.get("chapter") and row["chapter"] != chapter:
             screenplay.open_chapter(chapter := row["chapter"])
-        role, words = role if role and not prose else NARRATOR, " ".join([*cues, row["text"]])
+        words = " ".join([*cues, row["text"]])
+        if role and role != NARRATOR:
+            words = one_line(names.with_cues(words))
+        role = role if role and not prose else NARRATOR
         direction, cue = row.get("direction", ""), _cue(row, number, columns)
         screenplay.turns.append(Turn(role, words, number, id=key, direction=direction, cue=cue))
+    name = header[columns["text"]]
+    if name.casefold() == "line" and unused and all(t.words.isdecimal() for t in screenplay.turns):
+        raise SpeakError(f"line {header_line}: {name} holds numbers; name the words' column `text`")
     return screenplay
 
 
@@ -105,16 +111,18 @@ def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 
 def _columns(header: list[str]) -> dict[str, int]:
     keys = [re.sub(r"\(.*\)|[\W_]", "", name[:80].casefold()) for name in header]
-    return {
+    columns = {
         column: keys.index(spelling)
         for column, spellings in _COLUMNS.items()
         for spelling in reversed(spellings)
         if spelling in keys
     }
+    timed = {"start", "end"}  # one is of no use without the other
+    return columns if timed <= columns.keys() else {c: columns[c] for c in columns.keys() - timed}
 
 
 def _cue(row: dict[str, str], number: int, columns: dict[str, int]) -> tuple[float, float] | None:
-    if "start" not in columns or "end" not in columns:
+    if "start" not in columns:
         return None
     times = []
     for column in ("start", "end"):
