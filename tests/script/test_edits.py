@@ -4,8 +4,10 @@ import msgpack
 import numpy as np
 import pytest
 
+from sglang_drama3.script.infill import Infill
+from sglang_drama3.script.speech import Speech
 from tests.api.helpers import SPEECH, assert_refused, b64, listen, outcome, sine, sound_file
-from tests.script.scripted import clip, decode, pattern
+from tests.script.scripted import clip, decode, make_performer, pattern
 from tests.script.web import END, VOICE, layout, tokens
 
 DECODE, INFILL = "/v1/audio/decode", "/v1/audio/infill"
@@ -53,6 +55,13 @@ def test_decode_refuses(front, play, codes):
     backend = play()
     assert_refused(front.client.post(DECODE, json={"vq_codes": codes}), "vq_codes")
     assert backend.decodes == []
+
+
+def test_a_duration_hint_raises_the_servers_cap_on_a_span(builder):
+    studio = make_performer(builder, None, max_new_tokens=20).studio
+    for hint, cap in (("", 20), (" [audio tokens: 80]", 100)):
+        edit = Infill(studio, Speech(TEXT + hint), TAKE, TAKE)
+        assert edit._speech.max_new_tokens == cap
 
 
 def test_infill_has_the_models_layout(front, play, builder):

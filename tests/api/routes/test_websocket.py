@@ -121,6 +121,11 @@ def test_other_fields_of_input_messages_are_reported_and_lose_no_text(client):
     assert messages[-1]["ignored_fields"] == ["at", "event_id"]
 
 
+def test_instructions_that_leave_no_room_are_reported(scripted):
+    with session(scripted.client, instructions="語" * 4096) as socket:
+        assert socket.configured["ignored_fields"] == ["instructions"]
+
+
 def test_a_failure_midway_is_reported(scripted):
     scripted.backend.script.fail_at = 8
     messages = spoken(scripted.client, ["One."], stream_audio=True)

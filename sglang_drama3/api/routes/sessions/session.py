@@ -179,7 +179,7 @@ class Session(ABC):
             speech = speech_of(config, "", cast, stream=bool(config.stream_audio))
             speech = replace(speech, markdown=False)  # the buffer drops the marks
             # Checks the cast now, rather than at every sentence.
-            await service.performer.prepare(replace(speech, text="A."))
+            trial = await service.performer.prepare(replace(speech, text="A."))
         except Exception as error:
             if earlier is None:
                 raise
@@ -188,7 +188,8 @@ class Session(ABC):
             await self.refuse_config(error)
             return
         history = earlier.history if earlier and earlier.history.suits(speech) else History(speech)
-        self.setup = Setup(speech, output, cutting, history, config.ignored() + cast.ignored)
+        ignored = [*config.ignored(), *cast.ignored, *trial.ignored]
+        self.setup = Setup(speech, output, cutting, history, ignored)
         await self.configured(self.setup)
 
     async def _say(self, text: str) -> None:
