@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sglang_drama3.speak.captions import subtitles
 from sglang_drama3.speak.console import progress, say
+from sglang_drama3.speak.kept import Kept, State
 from sglang_drama3.speak.layout import Layout, incomplete_path, subtitle_path
 from sglang_drama3.speak.lines import Line
 from sglang_drama3.speak.master import Master
@@ -69,11 +70,20 @@ def write_tracks(
             stopping.set()
 
 
+def note_files(kept: Kept, state: State, work: str, tracks: list[Track]) -> list[Path]:
+    """Returns those of the work's earlier files that neither it nor another has written since."""
+    written = {kept.relative(track.path) for track in tracks}
+    earlier = {path for path in state.files.get(work, []) if kept.absolute(path).exists()} - written
+    state.files = {other: sorted(set(paths) - written) for other, paths in state.files.items()}
+    state.files[work] = sorted(earlier | written)
+    return [kept.absolute(path) for path in earlier]
+
+
 def remove_outdated(
-    earlier: list[Path], layout: Layout, files: dict[Path, list[Line]], wanted: list[Path]
+    earlier: list[Path], layout: Layout, files: dict[Path, list[Line]], inputs: list[Path]
 ) -> None:
-    """Of the last run's files, those whose chapter or line is gone, or that are now complete."""
-    current = {path.resolve() for path in (*files, *wanted)}
+    """Of the `earlier` files, those whose chapter or line is gone, or that are now complete."""
+    current = {path.resolve() for path in (*files, *inputs)}
     superseded = {incomplete_path(path).resolve() for path in files}
     folder = layout.stem.resolve()
     for path in earlier:

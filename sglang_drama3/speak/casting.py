@@ -38,7 +38,7 @@ def read_cast(options: Iterable[str], encoding: str | None = None) -> Cast:
 def read_cast_file(path: Path, encoding: str | None = None) -> Cast:
     """A `NAME=VOICE` on each line. Clips are found from the file's folder."""
     try:
-        text = read_text(path, encoding)
+        text = read_text(path, legacy=encoding)
     except TextFileError as error:
         raise SpeakError(f"{path}: {error}") from error
     note_encoding(path, text)
@@ -88,17 +88,11 @@ def _source(source: str, place: str, folder: Path, encoding: str | None) -> Sour
         if path.is_file():
             if path == transcript_path(path):
                 raise SpeakError(f"{place}: this is a transcript; give the clip beside it")
-            return ClipFile(path, _transcript(path, encoding))
+            transcript = read_transcript(path, legacy=encoding)
+            note_encoding(transcript_path(path), transcript)
+            return ClipFile(path, transcript)
     except (TextFileError, OSError) as error:
         raise SpeakError(f"{place}: {error}") from error
     if "/" in source or path.suffix.lower() in AUDIO_SUFFIXES:
         raise SpeakError(f"{place}: there is no file {path}")
     return source
-
-
-def _transcript(clip: Path, encoding: str | None) -> str:
-    text = read_transcript(clip)
-    if text.assumed and encoding:  # one in UTF-8 may go with a script that is not
-        text = read_transcript(clip, encoding)
-    note_encoding(transcript_path(clip), text)
-    return text

@@ -152,7 +152,7 @@ async def _check(reply: aiohttp.ClientResponse, roles: list[str] | None = None) 
     if roles and (blamed := re.search(r"references[\[.](\d+)|^voice_description", message)):
         message += f" (the voice of {roles[int(blamed[1] or 0)].upper()})"
     message = f"the server answered {reply.status}: {message}"
-    if reply.status in (429, 503):
+    if reply.status in (429, 502, 503):  # a proxy says 502 while its server restarts
         raise UnavailableError(message)
     if reply.status >= 500 or reply.status in (404, 408):  # a restart loses the outcomes
         raise TakeError(message)

@@ -10,14 +10,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sglang_drama3.speak import readers
-from sglang_drama3.speak.assemble import lay_out, remove_outdated, write_tracks
+from sglang_drama3.speak.assemble import lay_out, note_files, remove_outdated, write_tracks
 from sglang_drama3.speak.casting import Cast, ClipFile, read_cast, read_cast_file, read_narrator
 from sglang_drama3.speak.client import connect
 from sglang_drama3.speak.console import counted, duration, say
 from sglang_drama3.speak.kept import Kept
 from sglang_drama3.speak.layout import Layout
 from sglang_drama3.speak.lines import lines_of
-from sglang_drama3.speak.manifest import listed_files, origin, write_manifest
+from sglang_drama3.speak.manifest import write_manifest
 from sglang_drama3.speak.options import parse
 from sglang_drama3.speak.output import check_rate
 from sglang_drama3.speak.render import Production
@@ -51,7 +51,7 @@ def main(argv: list[str]) -> int:
 def _cast(arguments: argparse.Namespace) -> Cast:
     if arguments.voice is not None:
         return read_narrator(arguments.voice, arguments.encoding)
-    listed = read_cast_file(arguments.cast_file) if arguments.cast_file else {}
+    listed = read_cast_file(arguments.cast_file, arguments.encoding) if arguments.cast_file else {}
     return listed | read_cast(arguments.cast, arguments.encoding)
 
 
@@ -90,14 +90,19 @@ def _produce(arguments: argparse.Namespace, screenplay: Screenplay, cast: Cast) 
         production = Production(arguments, screenplay, lines, cast, kept)
         asyncio.run(production.run())
         if not (tracks := lay_out(arguments, files)):
+            production.finish()
             return report_lines(lines)
         with _interruptible():
             write_tracks(arguments, tracks, screenplay, titles)
-            work = origin(layout.manifest, arguments.script, arguments.per)
-            wanted = inputs + [track.path for track in tracks]
-            remove_outdated(listed_files(layout.manifest, work), layout, files, wanted)
-            facts = work | production.facts
+            script = None
+            if arguments.script != "-":  # which may be another work each time
+                script = os.path.relpath(arguments.script, layout.manifest.parent)
+                work = f"{production.script} {kept.relative(layout.output)} {arguments.per}"
+                outdated = note_files(kept, production.state, work, tracks)
+                remove_outdated(outdated, layout, files, inputs)
+            facts = {"script": script, "per": arguments.per} | production.facts
             write_manifest(layout.manifest, facts, screenplay, lines, titles, tracks)
+            production.finish()
     where = f"{counted(len(tracks), 'file')} in {layout.stem}"
     seconds = sum(track.samples / track.rate for track in tracks)
     rendered = production.rendered - sum(bool(line.error) for line in lines)

@@ -37,20 +37,21 @@ class Dispatcher:
     async def each(self, items: Sequence[_Item], work: Callable[[_Item], Awaitable[None]]) -> None:
         """Starts them in order, `jobs` at a time. An exception stops the rest."""
         waiting, loop = iter(items), asyncio.get_running_loop()
+        limit = _STALL_S + self._patience
 
         async def job() -> None:
             for item in waiting:
                 await work(item)
-                stall.reschedule(loop.time() + _STALL_S)
+                stall.reschedule(loop.time() + limit)
 
         try:
-            async with asyncio.timeout(_STALL_S) as stall, asyncio.TaskGroup() as group:
+            async with asyncio.timeout(limit) as stall, asyncio.TaskGroup() as group:
                 for _ in range(min(self.jobs, len(items))):
                     group.create_task(job())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         except TimeoutError:
-            raise SpeakError(f"the server finished nothing in {_STALL_S // 60} minutes") from None
+            raise SpeakError(f"the server finished nothing in {limit / 60:.0f} minutes") from None
 
     async def record(
         self, body: dict[str, Any], role: str, path: Path

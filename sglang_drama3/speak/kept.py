@@ -5,7 +5,7 @@
                       `seed`, `chunks` and `guard`. The CRC covers samples, header and JSON
     voices/NAME.json  A voice that was made here: `format`, `number`, `text` and `vq_codes`.
                       NAME-NUMBER.wav and .txt are the same voice as a clip
-    work.json         `format` and the fields of `State`
+    work.json         `format` and the fields of `State`, where a missing one has its default
 
 Each JSON file also has a `checksum`: the `digest` of its other keys.
 """
@@ -13,12 +13,13 @@ Each JSON file also has a `checksum`: the `digest` of its other keys.
 import fcntl
 import hashlib
 import json
+import os
 import secrets
 import struct
 import zlib
 from collections.abc import AsyncIterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -69,6 +70,10 @@ class State:
     server: Server | None = None  # the last one, so that kept takes can be joined without it
     # By a line's identity: `retakes`, each a `seed` and a `direction`, and the `chosen` number.
     lines: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # By script, the latest last: each line's `gist`, `id` and `occurrence`, in order.
+    scripts: dict[str, list[list[Any]]] = field(default_factory=dict)
+    files: dict[str, list[str]] = field(default_factory=dict)  # written, by script and output
+    unfinished: str = ""  # a digest of the retakes and recasts of a run that did not reach its end
 
 
 class TakeWriter:
@@ -100,7 +105,7 @@ class TakeWriter:
 
 class Kept:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self._real = folder, folder.resolve()
         self._takes, self._voices = folder / "takes", folder / "voices"
         self._state = folder / "work.json"
 
@@ -116,6 +121,13 @@ class Kept:
             for partial in self.folder.rglob("*.partial"):
                 partial.unlink()
             yield
+
+    def relative(self, path: str | Path) -> str:
+        """A path as `State` holds it, so that a project can be moved."""
+        return os.path.relpath(Path(path).absolute().parent.resolve() / Path(path).name, self._real)
+
+    def absolute(self, path: str) -> Path:
+        return Path(os.path.normpath(self._real / path))
 
     def take_path(self, key: str) -> Path:
         return self._takes / f"{key}.wav"
@@ -157,8 +169,8 @@ class Kept:
         record = _read_record(self._state, "its seed and its choice of retakes are lost")
         if record is None:
             return State()
-        server = record["server"] and Server(**record["server"])
-        return State(record["seed"], server, record["lines"])
+        record["server"] = record["server"] and Server(**record["server"])
+        return State(**{it.name: record[it.name] for it in fields(State) if it.name in record})
 
     def keep_state(self, state: State) -> None:
         _write_record(self._state, asdict(state))

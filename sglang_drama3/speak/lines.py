@@ -1,8 +1,9 @@
 """The lines of a work: which take of each is wanted, and the requests that make it."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 from sglang_drama3.script.splitter import byte_length, split_script
@@ -29,8 +30,8 @@ class Part:
 @dataclass(slots=True)
 class Line:
     turn: Turn
-    occurrence: int  # how often the role has said these words before
     chapter: int
+    occurrence: int = 0  # tells apart the lines in which a role says the same words
     number: int = 1  # of the chosen take
     direction: str = ""
     parts: list[Part] = field(default_factory=list)
@@ -68,14 +69,51 @@ def lines_of(screenplay: Screenplay) -> tuple[list[Line], list[str]]:
     """The lines, and the titles of their chapters."""
     lines: list[Line] = []
     titles: list[str] = []
-    said: Counter[tuple[str, str]] = Counter()
     for index, turn in enumerate(screenplay.turns):
         if index in screenplay.chapters or not index:
             untitled = f"Chapter {len(titles) + 1}" if index else screenplay.title or "Opening"
             titles.append(heard(screenplay.chapters.get(index, "")) or untitled)
-        lines.append(Line(turn, said[turn.role, turn.words], len(titles) - 1))
-        said[turn.role, turn.words] += 1
+        lines.append(Line(turn, len(titles) - 1))
     return lines, titles
+
+
+def recognise(lines: list[Line], state: State, script: str) -> None:
+    """Gives each line its `occurrence` of the last run, and notes it for the next.
+
+    Counted from the top, a new "Yes." would take the take and direction of the one below it. So
+    lines are matched by their ids, then by their neighbours, and only then in order.
+    """
+    latest = next(reversed(state.scripts.values()), [])  # which a new draft follows
+    before = state.scripts.pop(script, latest)
+    now: list[list[Any]] = [
+        [digest(line.turn.role, line.turn.words)[:12], line.turn.id, None] for line in lines
+    ]
+    taken: set[tuple[str, int]] = set()
+    for old_places, new_places in zip(_places(before), _places(now), strict=True):
+        free: dict[object, deque[int]] = defaultdict(deque)
+        for (gist, _, occurrence), place in zip(before, old_places, strict=True):
+            if place is not None and (gist, occurrence) not in taken:
+                free[gist, place].append(occurrence)
+        for entry, place in zip(now, new_places, strict=True):
+            if entry[2] is None and (found := free.get((entry[0], place))):
+                entry[2] = occurrence = found.popleft()
+                taken.add((entry[0], occurrence))
+    numbers: dict[str, Iterator[int]] = defaultdict(count)
+    for line, entry in zip(lines, now, strict=True):
+        if entry[2] is None:
+            entry[2] = next(n for n in numbers[entry[0]] if (entry[0], n) not in taken)
+        line.occurrence = entry[2]
+    state.scripts[script] = now
+
+
+def _places(entries: list[list[Any]]) -> Iterator[list[Any]]:
+    """What marks each line's place, from the surest kind of mark to none at all."""
+    gists = ["", *(gist for gist, _, _ in entries), ""]
+    yield [known_as or None for _, known_as, _ in entries]
+    yield list(zip(gists[:-2], gists[2:], strict=True))
+    yield gists[:-2]
+    yield gists[2:]
+    yield [""] * len(entries)
 
 
 def find(lines: list[Line], wanted: str, option: str) -> Line:
@@ -116,9 +154,9 @@ def add_retake(state: State, line: Line, seed: int | None, direction: str | None
 def choose_take(state: State, line: Line, number: int | None) -> int:
     """Without a `number`, the one before the chosen take."""
     history = state.lines.get(line.identity, {"retakes": [], "chosen": 1})
-    number, count = history["chosen"] - 1 if number is None else number, len(history["retakes"]) + 1
-    if not 1 <= number <= count:
-        raise SpeakError(f"--use-take: {line.name} is at take {history['chosen']} of {count}")
+    number, last = history["chosen"] - 1 if number is None else number, len(history["retakes"]) + 1
+    if not 1 <= number <= last:
+        raise SpeakError(f"--use-take: {line.name} is at take {history['chosen']} of {last}")
     history["chosen"] = number
     return number
 

@@ -37,21 +37,6 @@ def write_manifest(
         json.dump(manifest, file, ensure_ascii=False, indent=1)
 
 
-def origin(path: Path, script: str, per: str) -> dict[str, str | None]:
-    """The keys that tell one work from another with the same output."""
-    return {"script": None if script == "-" else os.path.relpath(script, path.parent), "per": per}
-
-
-def listed_files(path: Path, work: dict[str, str | None]) -> list[Path]:
-    """The audio that the last run wrote, if that had the `origin` of this one."""
-    try:
-        manifest = json.loads(path.read_bytes())
-        same = work["script"] and all(manifest[key] == value for key, value in work.items())
-        return [path.parent / file["path"] for file in manifest["files"]] if same else []
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return []
-
-
 def _file(track: Track, titles: list[str], folder: Path) -> dict[str, Any]:
     return {
         "path": os.path.relpath(track.path, folder),

@@ -13,14 +13,16 @@ from sglang_drama3.speak.casting import Cast
 from sglang_drama3.speak.client import Client, TakeError, UnavailableError, connect
 from sglang_drama3.speak.console import counted, progress, say
 from sglang_drama3.speak.dispatch import JOBS_PER_WORKER, MAX_DEFAULT_JOBS, Dispatcher
-from sglang_drama3.speak.kept import Kept
-from sglang_drama3.speak.lines import Line, Part, add_retake, choose_take, find, plan
+from sglang_drama3.speak.kept import Kept, digest
+from sglang_drama3.speak.lines import Line, Part, add_retake, choose_take, find, plan, recognise
 from sglang_drama3.speak.options import DEFAULT_URL, request_fields
 from sglang_drama3.speak.work import Screenplay
 
 # A reference is the model's own sound, whatever is done to the lines afterwards.
 _AUDITION_FIELDS = ("language", "max_new_tokens", "temperature")
 _READERS = 4
+# Each of these moves on by a step whenever it is applied.
+_STEPS = ("recast", "use_take", "retake", "retake_cut", "direction")
 
 
 class Production:
@@ -39,6 +41,12 @@ class Production:
         self._absent: UnavailableError | None = None
         self._dispatcher: Dispatcher | None = None
         self.state = kept.state()
+        self.script = kept.relative(arguments.script)
+        recognise(lines, self.state, self.script)
+        steps = [getattr(arguments, name) for name in _STEPS]
+        run = digest(steps, arguments.seed, self.state.scripts[self.script])
+        self._resumed, self.state.unfinished = self.state.unfinished == run, run
+        self._retake_seed: int | None = None
         self.actors: dict[str, Actor] = {}
         self.rendered = 0
 
@@ -58,9 +66,9 @@ class Production:
             await self.meet(client)
             self.decide()
             await self._audition(client)
-            if arguments.retake_cut:
+            if arguments.retake_cut and not self._resumed:
                 self.look_up()
-                self._retake([line for line in self._lines if line.cut], None)
+                self._retake([line for line in self._lines if line.cut])
             missing = self.look_up()
             if missing and self._absent:
                 raise self._absent
@@ -85,18 +93,24 @@ class Production:
             )
 
     def decide(self) -> None:
-        """Applies the options that choose voices and takes."""
+        """Applies the options that choose voices and takes, unless an interrupted run has."""
         arguments, state, lines = self._arguments, self.state, self._lines
         self.actors = choose_actors(self._screenplay, self._cast, state.server, self._kept)
+        if self._resumed:
+            return
         recast(self.actors, arguments.recast)
-        # Beside --retake a new seed is for that line, and must not cost the rest of the work.
-        seed = None if arguments.seed == state.seed else arguments.seed
-        if state.seed is None or (seed is not None and not arguments.retake):
-            state.seed, seed = seed or 0, None
+        # Beside a retake a new seed is for that line, and must not cost the rest of the work.
+        if state.seed is None:
+            state.seed = arguments.seed or 0
+        elif arguments.seed not in (None, state.seed):
+            if arguments.retake or arguments.retake_cut:
+                self._retake_seed = arguments.seed
+            else:
+                state.seed = arguments.seed
         for wanted, number in arguments.use_take:
             line = find(lines, wanted, "--use-take")
             say(f"{line.name}: take {choose_take(state, line, number)}")
-        self._retake([find(lines, wanted, "--retake") for wanted in arguments.retake], seed)
+        self._retake([find(lines, wanted, "--retake") for wanted in arguments.retake])
 
     def look_up(self) -> list[Part]:
         """Plans the lines, checks their kept takes, and returns the parts that have none."""
@@ -109,9 +123,14 @@ class Production:
         self.rendered = sum(not line.takes for line in self._lines)
         return [part for part in parts if part.take is None]
 
-    def _retake(self, lines: list[Line], seed: int | None) -> None:
+    def finish(self) -> None:
+        """From now on the same command is a new wish."""
+        self.state.unfinished = ""
+        self._kept.keep_state(self.state)
+
+    def _retake(self, lines: list[Line]) -> None:
         for line in lines:
-            number = add_retake(self.state, line, seed, self._arguments.direction)
+            number = add_retake(self.state, line, self._retake_seed, self._arguments.direction)
             say(f"{line.name}: take {number}")
 
     async def _audition(self, client: Client) -> None:

@@ -101,6 +101,14 @@ def test_a_cast_file_finds_clips_beside_it(studio):
     assert "I am Ben." in studio.take_of("Fine.").prompt
 
 
+def test_the_encoding_holds_for_a_cast_file_too(studio):
+    Path("list.txt").write_text("Işık=ben", "cp1254")
+    Path("scene.txt").write_text("Işık: Ağır.", "cp1254")
+    assert studio.speak("--cast-file", "list.txt", "--encoding", "cp1254", "--dry-run") == 0
+    assert "1 line: the stored voice ben" in studio.messages
+    assert "note" not in studio.messages
+
+
 def test_one_voice_reads_the_whole_text(studio):
     assert studio.speak("--voice", "anna.wav", "--language", "French", script=SCENE) == 0
     assert studio.said == ["Anna: Fine. Ben: Good. Cy: Hm. [language: fr]"]
@@ -177,7 +185,7 @@ def test_a_cut_line_is_listed_until_it_is_retaken(studio):
     cut = manifest()["lines"][1]
     assert (cut["status"], cut["parts"][0]["guard"][0]["kind"]) == ("cut", "babble")
     studio.frames.clear()
-    assert (studio.speak("--retake-cut"), studio.said) == (0, ["Second."])
+    assert (studio.speak("--retake-cut", "--seed", "9"), studio.said) == (0, ["Second."])
 
 
 @pytest.mark.parametrize(

@@ -145,6 +145,18 @@ def test_a_file_for_each_id(studio):
     assert len(list(Path("out").glob("*.*"))) == 4
 
 
+def test_a_file_goes_with_its_row_whatever_ran_in_between(studio):
+    def run(name, *ids):
+        rows = "".join(f"{it},ben,Hi.\n" for it in ids)
+        studio.speak("--per", "line", script=f"id,speaker,text\n{rows}", name=name)
+
+    run("one.csv", "stays", "goes", "moves")
+    studio.speak(name="one.csv")
+    run("two.csv", "moves")
+    run("one.csv", "stays")
+    assert {path.stem for path in Path("out").iterdir()} == {"stays", "moves"}
+
+
 @pytest.mark.parametrize(
     "name",
     ["../up", "{}/rooted", "a/../../b", "..\\up", "C:x", "..", "nul", "x" * 300, "A", "to/x"],

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from sglang_drama3.speak import client
 from tests.api.scripted import serve_scripted, wait_until
 from tests.speak.studio import manifest, samples, take_paths, takes
 
@@ -121,6 +122,48 @@ def test_a_retake_and_the_way_back(studio):
         assert np.array_equal(samples(), audio)
     studio.speak("--use-take", "5=3", script=f"\n{SCENE}")
     assert np.array_equal(samples(), third)
+
+
+@pytest.mark.parametrize(
+    ("name", "script", "at", "new"),
+    [
+        ("scene.txt", "BEN: One.\nBEN: Yes.\nBEN: Two.\nBEN: Yes.\n", 0, "BEN: Yes.\n"),
+        ("lines.csv", "id,name,text\na,ben,Yes.\nb,ben,Yes.\nc,ben,Yes.\n", 1, "z,ben,Yes.\n"),
+    ],
+)
+def test_lines_with_the_same_words_keep_their_own_takes(studio, name, script, at, new):
+    studio.speak("--retake", "4", "--direction", "in tears", script=script, name=name)
+    before, lines = take_paths(), script.splitlines(keepends=True)
+    studio.speak(script="".join([*lines[:at], new, *lines[at:]]), name=name)
+    assert (studio.said, take_paths()[1:]) == (["Yes."], before)
+    studio.speak(script="".join([lines[0], *lines[2:]]), name=f"draft 2 {name}")
+    assert not studio.asked
+    assert (take_paths()[-1], manifest()["lines"][-1]["direction"]) == (before[-1], "in tears")
+
+
+@pytest.mark.parametrize("step", ["--retake=1", "--recast=CY"])
+def test_an_interrupted_retake_or_recast_is_not_made_twice(studio, monkeypatch, step):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    studio.speak(script="CY: One.")
+    with monkeypatch.context() as patch:
+        patch.setattr("sglang_drama3.speak.command.write_tracks", interrupt)
+        assert (studio.speak(step), studio.said) == (130, ["One."])
+    assert (studio.speak(step), studio.asked) == (0, [])
+    assert (studio.speak(step), studio.said) == (0, ["One."])
+
+
+def test_a_proxy_whose_server_restarts_costs_no_line(studio, monkeypatch):
+    check, refusals = client._check, [502] * 5
+
+    async def behind_a_proxy(reply, roles=None):
+        if roles and refusals:
+            reply.status = refusals.pop()
+        await check(reply, roles)
+
+    monkeypatch.setattr(client, "_check", behind_a_proxy)
+    assert (studio.speak(script="BEN: One."), refusals) == (0, [])
 
 
 def test_a_line_is_found_by_id_or_words(studio):

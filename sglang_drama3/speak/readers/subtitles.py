@@ -50,7 +50,8 @@ def read(text: str, cast: Collection[str], prose: bool) -> Screenplay:
     for number, (start, end, raw), speech in zip(numbers, cues, speeches, strict=True):
         if end <= start:
             raise SpeakError(f"line {number}: the cue does not end after it starts")
-        said, reason = [], "no words"
+        said: list[tuple[str, str]] = []
+        reason = "no words"
         for voice, words in speech:
             name, words = _attribute(voice, words, roles)
             if name not in cast and (cue_for := names.production_cue(name)):
