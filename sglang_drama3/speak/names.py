@@ -33,10 +33,10 @@ _NUMBER = (
     r"|eleven|twelve|[a-z]{3,5}teen"
     r"|(?:twen|thir|for|fif|six|seven|eigh|nine)ty(?:[- ][a-z]{3,5})?))"
 )
-_TITLE = r"(?-i:(?![a-z ])).{0,80}"
+_TITLE = r"(?:(?<=: )|(?-i:(?![a-z ]))).{0,80}"  # in small letters only after a colon
 CHAPTER = re.compile(
     rf"(?:chapter|kapitel|chapitre|cap[ií]tulo|capitolo|hoofdstuk|глава) {_NUMBER}"
-    rf"(?:(?: ?[.:：–—-] ?| ){_TITLE}(?<![,;]))?"
+    rf"(?: ?[.:：–—-] ?.{{0,80}}[^.,;]|(?: ?[.:：–—-] ?| ){_TITLE}(?<![,;]))?"
     # These words also open sentences, so their titles need a separator and end with no full stop.
     rf"|(?:(?:part|book) {_NUMBER}|prologue|epilogue|preface|foreword|afterword)"
     rf"(?: ?[.:：–—-](?: ?{_TITLE}[^.,;])?)?"

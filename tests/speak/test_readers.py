@@ -257,7 +257,7 @@ def test_words_are_neither_lost_nor_miscast(read, suffix, text, lines):
 
 
 def test_chapter_headings_in_plain_text(read):
-    titles = ["CHAPTER I. The Yard.", "Chapter 2 The Road", "Part Two: Home"]
+    titles = ["CHAPTER I. The Yard.", "Chapter 2 The Road", "Part Two: home", "Chapitre 3 - le sel"]
     prose = ["Book one - that was his name for it", "Part two. We leave.", "Chapter 2 was dull."]
     text = "\n\n".join(["CHAPTER I. The Yard\nCHAPTER II. The Road", *titles, *prose])
     assert list(read(text, "txt", prose=True).chapters.values()) == titles
