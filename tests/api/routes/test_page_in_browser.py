@@ -126,9 +126,10 @@ def test_stopping_frees_the_server(studio, tab):
 
 def test_a_script_is_cast_by_name(studio, tab):
     tab.get_by_label("Script").check()
-    request = speak(tab, "BEN (softly): Is it 12:30?\nOr later?\n\nANNA: Yes.\nben: Good.")
+    script = "SFX: Rain\nBEN (softly): Is it 12:30?\nI say: 1.\n\nANNA (V.O.): Yes.\nben: Good."
+    request = speak(tab, script)
     assert request["input"] == (
-        "<|speaker:0|> [softly] Is it 12:30?\nOr later?\n<|speaker:1|> Yes.\n<|speaker:0|> Good."
+        "<|speaker:0|> [softly] Is it 12:30?\nI say: 1.\n<|speaker:1|> Yes.\n<|speaker:0|> Good."
     )
     assert request["references"] == [{"voice": "anna", "speaker": 1}]
     expect(take(tab, 1)).to_contain_text("ANNA: Yes.")
