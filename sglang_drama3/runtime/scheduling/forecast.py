@@ -3,6 +3,9 @@
 A step that is planned as soon as the one before it starts shuts out all that arrives meanwhile.
 One that is planned late leaves the device idle. So the loop waits for part of the shortest time
 that steps like the running one have lately taken.
+
+A step ends with its tail, beside which the next step's backbone should already run. So the launch
+must also come a tail's time before that end.
 """
 
 import math
@@ -15,9 +18,10 @@ _SIZES_AN_OCTAVE = 3
 
 
 class Forecast:
-    def __init__(self, share: float) -> None:
-        """The next step should be launched when this `share` of the running one has passed."""
-        self._share = share
+    def __init__(self, share: float, lead_s: float = 0.0) -> None:
+        """The next step should be launched when this `share` of the running one has passed, and
+        at least `lead_s` before it ends."""
+        self._share, self._lead_s = share, lead_s
         self._steps: defaultdict[tuple[int, bool], deque[float]] = defaultdict(
             lambda: deque(maxlen=_STEPS_KEPT)
         )
@@ -33,7 +37,8 @@ class Forecast:
     def listen_s(self, running: StepPlan) -> float:
         """From the start of that step. Nothing, for a size that has not been timed."""
         shortest = min(self._steps[_size(running)], default=0.0)
-        return max(0.0, self._share * shortest - max(self._launches, default=0.0))
+        launched_by = min(self._share * shortest, shortest - self._lead_s)
+        return max(0.0, launched_by - max(self._launches, default=0.0))
 
 
 def _size(plan: StepPlan) -> tuple[int, bool]:

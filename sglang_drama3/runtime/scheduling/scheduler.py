@@ -74,7 +74,7 @@ class EngineScheduler(OmniScheduler):
         self._in_flight: _Launched | None = None
         self._collected_at: float | None = None  # None after a pause in the work
         self._step_s = 0.0
-        self._forecast = Forecast(admission.launch_share)
+        self._forecast = Forecast(admission.launch_share, admission.launch_lead_ms / 1000)
         self._retracted: list[Take] = []  # since the last collection
         self._outlet, self._counts = Outlet(), Counts()
         self._device_calls = Calls("engine call")

@@ -28,6 +28,7 @@ class Timeline(Harness):
         def timed_launch(plan):
             self.now += launch_s
             start = max(self.now, self.ends_at or self.now)
+            self.lead_s = start - self.now  # before the end of the running step
             self.idle_s += start - (self.ends_at or start)
             step, self.ends_at = launch(plan), (end := start + self.step_s)
 
@@ -72,6 +73,14 @@ def test_a_slow_host_listens_less_and_the_device_stays_busy(launch_s):
     timeline = Timeline(launch_s)
     timeline.serve(50)
     assert timeline.idle_s == 0
+
+
+@pytest.mark.parametrize(("step_ms", "lead_ms"), [(2, 1.5), (5, 3), (8, 3), (20, 6)])
+def test_the_next_step_is_launched_in_time_to_run_beside_the_tail(step_ms, lead_ms):
+    timeline = Timeline(launch_s=0.0005)
+    timeline.step_s = step_ms / 1000
+    timeline.serve(20)
+    assert timeline.lead_s == pytest.approx(lead_ms / 1000)
 
 
 def test_steps_that_become_faster_soon_run_back_to_back_again():
