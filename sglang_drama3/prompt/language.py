@@ -1,9 +1,11 @@
 """The two-letter code of a language, which is how the model knows it."""
 
+import re
 from contextlib import suppress
 from functools import lru_cache
 
 _MAX_CHARS = 64
+_VARIETY = re.compile("accent|dialect", re.IGNORECASE)
 
 
 def load_tables() -> None:
@@ -18,7 +20,10 @@ def language_code(language: str) -> str | None:
     if len(language) > _MAX_CHARS or language.lower() in ("", "auto"):
         return None
     code, last_word = _look_up(language), language.split()[-1]
-    # langcodes goes by the start of a name that it lacks, and so takes Irish English for Irish.
+    # langcodes goes by the start of a name that it lacks, and so takes Irish English for Irish,
+    # and a Scottish accent for Gaelic.
+    if _VARIETY.search(language):
+        return None
     if last_word.isalpha() and len(last_word) > 3 and _look_up(last_word) not in (None, code):
         return None
     return code

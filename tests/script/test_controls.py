@@ -91,6 +91,7 @@ def test_every_chunk_has_the_direction_the_language_and_its_share(speak, builder
         ),
         *(("中文", "zh"), ("Mandarin Chinese", "zh"), ("Elvish", None), ("xx", None), ("]", None)),
         *(("Canadian French", "fr"), ("English (US)", "en"), ("Irish English", None)),
+        *(("Scottish accent", None), ("Sichuan Dialect", None), ("sichuan_dialect", None)),
     ],
 )
 def test_languages(name, code):
