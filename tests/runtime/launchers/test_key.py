@@ -33,7 +33,8 @@ def config_with(tmp_path):
     "typed",
     ["", "''", "' '", "~", "none", "no", "on", "0123", "1_000", "12:30", "1.50", "2027-01-01"]
     + [f"{mark}{KEY}" for mark in "#&*!@"]
-    + [f"[{KEY}]"],
+    + [f"!!{kind} {KEY}" for kind in ("int", "float", "bool", "timestamp")]
+    + [f"[{KEY}]", "2027-13-45", "0x_"],
 )
 def test_a_key_that_yaml_misreads_stops_start_up(config_with, typed):
     with pytest.raises(ValueError, match=r"api_key|not valid YAML") as refusal:
@@ -76,7 +77,7 @@ def test_upstreams_commands_print_no_key(config_with, command):
     assert "<hidden>" in result.output and KEY not in result.output
 
 
-@pytest.mark.parametrize("typed", [f"*{KEY}", f"!{KEY}", f"!{KEY}!x"])
+@pytest.mark.parametrize("typed", [f"*{KEY}", f"!{KEY}", f"!{KEY}!x", f"!!int {KEY}"])
 def test_upstreams_commands_do_not_repeat_a_key_that_is_no_yaml(config_with, typed):
     result = CliRunner().invoke(sgl_omni, ["config", "resolve", "--config", config_with(typed)])
     told = f"{result.output} {result.exception}"
