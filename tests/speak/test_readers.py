@@ -305,6 +305,15 @@ def test_markdown(read):
     assert skipped(screenplay) == reasons
 
 
+def test_markdown_speaks_nothing_that_a_browser_hides(read):
+    text = "<STYLE media=all>\np { color: red }\n\nb {}\n</style>\n\nOne. <!-- cut -->\n\n"
+    screenplay = read(f"{text}<script>go()</script>\n\nA `<script>` ends at `</script>`.", "md")
+    assert [turn.line for turn in screenplay.turns] == [7, 11]
+    assert said(screenplay)[1] == ("narrator", "A <script> ends at </script>.")
+    skipped = [(item.line, item.reason) for item in screenplay.skipped]
+    assert skipped == [(1, "code"), (7, "a comment"), (9, "code")]
+
+
 def test_epub(read):
     pages = [
         '<h1>I</h1><p>Warning: the <em>ro</em>ad<br/>is salt.<a epub:type="noteref">1</a></p>'

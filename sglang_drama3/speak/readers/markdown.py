@@ -15,7 +15,10 @@ _SKIPPED = {"fence": "code", "table_open": "a table", "hr": "a rule"}
 _FRONT_MATTER = re.compile(
     r"\s*---\n(?:[\w-]+:.*\n)(?:(?:[\w-]+:|[ \t#-]).*\n|\n)*?(?:---|\.\.\.)\n"
 )
-_COMMENT = re.compile(r"<!--(?:(?!<!--).)*?-->", re.DOTALL)
+_HIDDEN = re.compile(
+    r"<!--(?:(?!<!--).)*?-->|^ {0,3}<(style|script)\b(?:(?!<(?:style|script)\b).)*?</\1>",
+    re.DOTALL | re.IGNORECASE | re.MULTILINE,
+)
 # To be escaped: the parser would drop `1984.` as a list's number, and a footnote or `[ANNA]: Hi.`
 # as a link's address.
 _MISREAD = re.compile(
@@ -33,10 +36,10 @@ def read(text: str, cast: Collection[str], prose: bool) -> Screenplay:
         screenplay.skip(1, "front matter", front[0])
         text = "\n" * front[0].count("\n") + text[front.end() :]
     number, done = 1, 0
-    for comment in _COMMENT.finditer(text):
-        number, done = number + text.count("\n", done, comment.start()), comment.start()
-        screenplay.skip(number, "a comment", comment[0])
-    text = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text)
+    for hidden in _HIDDEN.finditer(text):
+        number, done = number + text.count("\n", done, hidden.start()), hidden.start()
+        screenplay.skip(number, "code" if hidden[1] else "a comment", hidden[0])
+    text = _HIDDEN.sub(lambda hidden: "\n" * hidden[0].count("\n"), text)
     # Manuscripts indent their paragraphs, and a line may open with one of the model's tags.
     parser = MarkdownIt().enable(["table", "strikethrough"]).disable(["code", "html_block"])
     tokens = parser.parse(_MISREAD.sub(r"\1\\", text))
