@@ -14,10 +14,12 @@ class PacketPolicy(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     # The first packet has `first_frames`, and one more for every `streams_per_frame` streams,
-    # but no more than cover `margin_ms` and the steps that make the second.
-    first_frames: int = Field(default=2, ge=1)
-    streams_per_frame: int = Field(default=32, ge=1)
-    # No packet waits for more than `max_frames`, or leaves with under `min_frames` (bar the last).
+    # but no more than cover `margin_ms` and the steps that make the second. A single frame goes
+    # alone only if it covers half that margin and a step.
+    first_frames: int = Field(default=1, ge=1)
+    streams_per_frame: int = Field(default=20, ge=1)
+    # No packet waits for more than `max_frames`. A later one leaves with under `min_frames` only
+    # if it is the last, or the first was as small.
     min_frames: int = Field(default=2, ge=1)
     max_frames: int = Field(default=32, ge=1, le=MAX_PACKET_FRAMES)
     # A later packet leaves before the listener has played `spend` of the audio in hand, and at
@@ -33,11 +35,11 @@ class PacketPolicy(BaseModel):
 class Pacer:
     """One take's view of its listener, who starts playing when the first packet leaves."""
 
-    __slots__ = ("_frame_s", "_join_from", "_policy", "_send_by", "_started", "dry_at")
+    __slots__ = ("_frame_s", "_join_from", "_least", "_policy", "_send_by", "_started", "dry_at")
 
     def __init__(self, policy: PacketPolicy, frame_s: float, listening: bool) -> None:
         self._policy, self._frame_s = policy, frame_s
-        self._started = not listening
+        self._started, self._least = not listening, policy.min_frames
         self._join_from = self._send_by = math.inf
         self.dry_at = -math.inf if listening else math.inf  # when the audio sent so far runs out
 
@@ -52,8 +54,11 @@ class Pacer:
         if frames >= policy.max_frames:
             return True
         if self._started:
-            return now + step_s >= self._send_by and frames >= policy.min_frames
-        needed_s = policy.margin_ms / 1000 + policy.min_frames * step_s
+            return now + step_s >= self._send_by and frames >= self._least
+        margin_s = policy.margin_ms / 1000
+        if frames == 1 and self._frame_s < margin_s / 2 + step_s:
+            return False
+        needed_s = margin_s + policy.min_frames * step_s
         return frames >= policy.first_frames and (
             frames >= policy.first_frames + streams // policy.streams_per_frame
             or frames * self._frame_s >= needed_s
@@ -67,6 +72,8 @@ class Pacer:
         return now >= self._join_from or frames >= policy.join_share * policy.max_frames
 
     def sent(self, frames: int, now: float) -> None:
+        if frames and not self._started:
+            self._least = min(self._least, frames)
         self._started = True
         self.dry_at = max(self.dry_at, now) + frames * self._frame_s
         policy, in_hand = self._policy, self.dry_at - now

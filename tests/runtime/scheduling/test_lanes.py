@@ -135,7 +135,7 @@ def test_streams_are_served_by_when_they_run_dry():
     replies = [traffic.live(40, ahead_s=ahead_s) for ahead_s in (9, 0, 0.9, 5, 0.5)]
     traffic.finish()
     assert traffic.started() == [5, 3, 2, 4, 1, 0]
-    assert [reply.packets[0].shape[1] for reply in replies[:2]] == [32, 2]
+    assert [reply.packets[0].shape[1] for reply in replies[:2]] == [32, 1]
 
 
 @pytest.mark.parametrize(("slots", "share"), [(1, 1), (16, 2)])

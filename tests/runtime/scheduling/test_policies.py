@@ -24,26 +24,28 @@ def packets(steps, running):
     return sent
 
 
-def test_a_lone_stream_starts_with_two_frames_and_soon_reaches_the_largest_packet():
+def test_a_lone_stream_starts_with_one_frame_and_soon_reaches_the_largest_packet():
     sizes = [frames for _, frames in packets([0.0025] * 120, running=1)]
-    assert sizes[0] == 2 and sizes[1] < 8 and sizes[2:] == [32, 32, 32]
+    assert sizes[:2] == [1, 1] and sizes[2] < 8 and sizes[3:] == [32, 32, 32]
 
 
 def test_the_first_packet_grows_with_load_as_far_as_the_listener_needs():
-    loads = [(8, 0.01), (32, 0.005), (32, 0.01), (256, 0.025), (256, 0.04)]
-    assert [packets([step] * 40, running)[0][1] for running, step in loads] == [2, 2, 3, 3, 4]
+    loads = [(8, 0.005), (8, 0.01), (24, 0.005), (48, 0.005), (48, 0.01), (256, 0.025), (256, 0.04)]
+    sizes = [packets([step] * 40, running)[0][1] for running, step in loads]
+    assert sizes == [1, 2, 2, 2, 3, 3, 4]
 
 
 @pytest.mark.parametrize(("running", "step_ms"), [(1, 2.1), (4, 3.3), (16, 6), (50, 10), (256, 25)])
-def test_every_packet_leaves_the_whole_margin(running, step_ms):
+def test_a_single_frame_leaves_half_the_margin_and_other_packets_all_of_it(running, step_ms):
     (first, heard), *later = packets([step_ms / 1000] * 200, running)
     for left, frames in later:
-        assert heard * FRAME_S - (left - first) >= 0.08
+        assert heard * FRAME_S - (left - first) >= (0.04 if heard == 1 else 0.08)
         heard += frames
 
 
 @pytest.mark.parametrize(
-    ("running", "step_ms"), [(1, 2.5), (16, 7), (31, 9), (64, 10), (128, 13), (256, 25)]
+    ("running", "step_ms"),
+    [(1, 2.5), (8, 4), (16, 7), (31, 9), (39, 9), (64, 10), (128, 13), (256, 25)],
 )
 def test_no_stream_stalls_despite_prompt_steps_and_late_deliveries(running, step_ms):
     rng = random.Random(running)
@@ -63,6 +65,11 @@ def test_a_device_slower_than_real_time_sends_small_packets_steadily():
 def test_the_hold_starts_under_load_and_is_bounded():
     holds = [AdmissionPolicy().hold_s(running) for running in (0, 8, 32, 1000)]
     assert holds == [0, 0, 0.016, 0.06]
+
+
+def test_bulk_is_held_longer_unless_holding_is_off():
+    assert [AdmissionPolicy().hold_s(running, True) for running in (8, 16, 64)] == [0, 0.032, 0.06]
+    assert AdmissionPolicy(hold_ms_per_stream=0).hold_s(16, True) == 0
 
 
 @pytest.mark.parametrize(

@@ -207,7 +207,7 @@ def test_random_traffic_matches_the_oracle(seed):
 
 def test_packets_start_small_and_grow_unless_nobody_listens():
     heard, whole = check(Harness(ExactEngine()), take(frames=100), take(frames=100, stream=False))
-    assert heard.packets[0].shape[1] == 2 and max(packet.shape[1] for packet in heard.packets) <= 32
+    assert heard.packets[0].shape[1] == 1 and max(packet.shape[1] for packet in heard.packets) <= 32
     assert [packet.shape[1] for packet in whole.packets] == [32, 32, 32, 4]
 
 
