@@ -17,6 +17,7 @@ from sglang_drama3.model.config import ModelConfig
 from sglang_drama3.runtime.scheduling.admission import AdmissionPolicy
 from sglang_drama3.runtime.scheduling.lanes import LanePolicy
 from sglang_drama3.runtime.scheduling.pacing import PacketPolicy
+from sglang_drama3.runtime.transport import outbox
 from sglang_drama3.runtime.vocoding.stage import VocoderScheduler
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ def create_engine(
     from sglang_drama3.model.loader import load_weights
 
     gc.freeze()  # or each collection during start-up walks all that has been imported
-    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    _quicken_hand_overs()
     started, folder, device = time.monotonic(), Path(model_path), _device(gpu_id)
     args = server_args_overrides or {}
     if "mem_fraction_static" in args and device.type == "cuda":
@@ -95,7 +96,7 @@ def create_vocoder(
     from sglang_drama3.codec.decoder import StreamDecoder
     from sglang_drama3.codec.encoder import Encoder
 
-    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    _quicken_hand_overs()
     started, folder, device = time.monotonic(), Path(model_path), _device(gpu_id)
     decoder, encoder = StreamDecoder(folder, device, max_streams), Encoder(folder, device)
     if device.type == "cuda":
@@ -106,6 +107,11 @@ def create_vocoder(
     logger.info("Vocoder ready on %s in %.1f s: %d streams", device, elapsed, max_streams)
     _ignore_signals()
     return VocoderScheduler(decoder, encoder, max_streams, max_call_frames)
+
+
+def _quicken_hand_overs() -> None:
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    outbox.install()
 
 
 def _device(gpu_id: int | None) -> torch.device:

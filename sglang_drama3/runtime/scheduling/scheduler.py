@@ -31,6 +31,7 @@ from sglang_drama3.runtime.scheduling.planner import Planner
 from sglang_drama3.runtime.scheduling.setup import scheduler_arguments
 from sglang_drama3.runtime.scheduling.take import Take, checked
 from sglang_drama3.runtime.transport import wire
+from sglang_drama3.runtime.transport.outbox import Outbox
 from sglang_drama3.runtime.transport.watchdog import Calls
 from sglang_drama3.takes import TakeRequest
 
@@ -80,6 +81,7 @@ class EngineScheduler(OmniScheduler):
         self._device_calls = Calls("engine call")
         arguments = scheduler_arguments(engine.capacity, engine.config.vocab_size)
         super().__init__(**arguments, enable_overlap=True)
+        self.outbox = Outbox()
         self._planner = Planner(self.tree_cache, self._takes)
         self._intake = Intake(admission, self._lanes, self.tree_cache, engine.capacity)
 

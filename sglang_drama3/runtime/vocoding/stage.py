@@ -14,6 +14,7 @@ from sglang_omni.proto import StagePayload
 from sglang_omni.scheduling.message import IncomingMessage, OutgoingMessage, put_messages
 
 from sglang_drama3.runtime.transport import wire
+from sglang_drama3.runtime.transport.outbox import Outbox
 from sglang_drama3.runtime.transport.watchdog import Calls
 from sglang_drama3.runtime.vocoding.clips import ClipQueue
 from sglang_drama3.takes import Codes
@@ -67,7 +68,7 @@ class VocoderScheduler:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.inbox: queue.Queue[IncomingMessage] = queue.Queue()
-        self.outbox: queue.Queue[OutgoingMessage] = queue.Queue()
+        self.outbox = Outbox()
         self._decoder, self._clips = decoder, ClipQueue(encoder, self.outbox)
         self._max_streams, self._max_call_frames = max_streams, max_call_frames
         self._clock = clock
