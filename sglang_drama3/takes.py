@@ -6,10 +6,12 @@ the model from a prompt to end-of-speech or a frame cap.
 
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeAlias
+from typing import Literal, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
+
+from sglang_drama3.audio.recording import Recording
 
 Rows: TypeAlias = NDArray[np.int32]  # [rows, 1 + codebooks]
 Codes: TypeAlias = NDArray[np.int32]  # [codebooks, frames]
@@ -98,3 +100,10 @@ class Backend(Protocol):
         Labels follow a name, as in `yields_total,lane=bulk`.
         """
         ...
+
+
+@runtime_checkable
+class Resamples(Protocol):
+    """A backend that also takes clips at their own rate. Others get them resampled."""
+
+    async def encode_recording(self, recording: Recording) -> Codes: ...

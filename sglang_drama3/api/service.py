@@ -11,7 +11,7 @@ from sglang_drama3.api.requests.casting import Cast, Casting
 from sglang_drama3.api.requests.media import MediaReader
 from sglang_drama3.api.requests.models import Generation, SessionConfig, SpeechRequest
 from sglang_drama3.api.settings import ApiSettings
-from sglang_drama3.audio.decode import decode
+from sglang_drama3.audio.decode import decode, read_clip
 from sglang_drama3.audio.effects import Samples
 from sglang_drama3.audio.encode import Output
 from sglang_drama3.codec.config import CodecConfig
@@ -21,7 +21,7 @@ from sglang_drama3.script.outcome import OutcomeStore
 from sglang_drama3.script.performer import Performer
 from sglang_drama3.script.rendering import Rendering
 from sglang_drama3.script.speech import Speech, new_seed
-from sglang_drama3.takes import Backend, Lane, Sampling
+from sglang_drama3.takes import Backend, Lane, Resamples, Sampling
 from sglang_drama3.voices.encoder import ClipEncoder, codec_id
 from sglang_drama3.voices.store import VoiceStore
 
@@ -44,9 +44,10 @@ class Service:
             backend, PromptBuilder.load(model_folder, take_rows), codec, settings.script
         )
         self.outcomes = OutcomeStore(settings.script)
+        read = read_clip if isinstance(backend, Resamples) else decode
         self.encoder = ClipEncoder(
             backend,
-            lambda data, field: decode(data, codec.sample_rate, field),
+            lambda data, field: read(data, codec.sample_rate, field),
             codec_id(model_folder),
         )
         self.voices = VoiceStore(settings.voices, self.encoder)

@@ -11,6 +11,7 @@ import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
+from sglang_drama3.audio.recording import Clip, Recording, kept_rates, samples_of
 from sglang_drama3.audio.resampling import resample
 from sglang_drama3.errors import RequestError
 
@@ -46,12 +47,21 @@ def decode(
 
     Raises `RequestError` for `field`, and stops decoding as soon as the clip is too long.
     """
+    return samples_of(read_clip(data, sample_rate, field, max_seconds))
+
+
+def read_clip(
+    data: bytes, sample_rate: int, field: str = "audio", max_seconds: float = MAX_SECONDS
+) -> Clip:
+    """As `decode`, but a clip of a usual rate keeps it."""
     average = _Average()
     clips = _mono_clips(data, field, max_seconds, average)
     if average.cancels:  # read again, since all channels of a small file can fill a gigabyte
         loudest = average.loudest
         clips = _mono_clips(data, field, max_seconds, lambda planes: _channel(planes, loudest))
     _check_level([clip for _, clip in clips], field)
+    if len(clips) == 1 and clips[0][0] in kept_rates(sample_rate):
+        return Recording(clips[0][1], clips[0][0], sample_rate)
     return _joined([resample(clip, rate, sample_rate) for rate, clip in clips])
 
 

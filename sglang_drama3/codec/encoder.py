@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sglang_drama3.audio.recording import Clip, recording_of, samples_of
 from sglang_drama3.codec.checkpoint import CodecWeights
 from sglang_drama3.codec.clip_calls import pack_clips
 from sglang_drama3.codec.encoder_network import EncoderNetwork
@@ -53,16 +54,16 @@ class Encoder:
         """Turns mono samples in -1..1, at the codec's rate, into [codebooks, frames]."""
         return self.encode_batch([samples])[0]
 
-    def encode_batch(self, clips: Sequence[NDArray[np.float32]]) -> list[Codes]:
+    def encode_batch(self, clips: Sequence[Clip]) -> list[Codes]:
         """Each clip gets the very codes that it would get alone."""
-        for samples in clips:
+        for samples in (recording_of(clip, self.config.sample_rate).samples for clip in clips):
             if samples.ndim != 1:
                 raise ValueError(f"samples must be mono, but have shape {samples.shape}")
         if self.graphs is not None:
             return self.graphs.encode(clips)
-        return [self._encode_in_float(samples) for samples in clips]
+        return [self._encode_in_float(samples_of(clip)) for clip in clips]
 
-    def batch_size(self, clips: Iterable[NDArray[np.float32]]) -> int:
+    def batch_size(self, clips: Iterable[Clip]) -> int:
         """How many of the first clips to encode together: those of one call, or else one."""
         call = next(pack_clips(self.config, clips), None) if self.graphs is not None else None
         return call[-1].clip + 1 if call else 1

@@ -6,14 +6,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from drama3_kernels.codec import fast, tiles
 from drama3_kernels.codec.frames import fill_table
+from drama3_kernels.codec.resampling import resample
 from drama3_kernels.launch import compile_only
+from sglang_drama3.audio.recording import Clip
 from sglang_drama3.capturing import capturing
-from sglang_drama3.codec.clip_calls import MAX_CLIPS, MAX_FRAMES, ClipPart, fill_samples, pack_clips
+from sglang_drama3.codec.clip_calls import MAX_CLIPS, MAX_FRAMES, ClipPart, pack_clips
+from sglang_drama3.codec.clip_sources import PLAN_FIELDS, ClipSources
 from sglang_drama3.codec.encoder_network import EncoderNetwork
 from sglang_drama3.takes import Codes
 
@@ -31,13 +33,16 @@ class GraphEncoder:
         self._stream = torch.cuda.Stream(device)
         self._stream.wait_stream(torch.cuda.current_stream(device))  # for the weights
         self._table = _pinned(network.table_width, torch.int32)
-        self._samples = _pinned(config.samples_per_frame, torch.float32)
+        self._sources, self._plan = ClipSources(config), _pinned(PLAN_FIELDS, torch.int32)
+        self._source = torch.zeros(self._sources.most_samples(MAX_FRAMES), pin_memory=True)
         self._codes = _pinned(config.codebooks, torch.int32)
         # Made once, because each call of torch gives up the GIL and must wait to get it back.
-        self._arrays = self._table.numpy(), self._samples.numpy(), self._codes.numpy()
+        self._inputs = self._table.numpy(), self._source.numpy(), self._plan.numpy()
+        self._output = self._codes.numpy()
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         with torch.cuda.device(device), torch.cuda.stream(self._stream):
             tiles.load()
+            self._filters = torch.from_numpy(self._sources.filters).to(device)
             self._state = network.new_state(MAX_CLIPS, MAX_FRAMES)
             with compile_only():
                 self._encode(MAX_FRAMES)
@@ -48,15 +53,15 @@ class GraphEncoder:
                 graph.replay()  # the first replay is slow
             self._stream.synchronize()
 
-    def encode(self, clips: Sequence[NDArray[np.float32]]) -> list[Codes]:
-        codes = self._arrays[2]
+    def encode(self, clips: Sequence[Clip]) -> list[Codes]:
+        codes = self._output
         parts = [[codes[:0]] for _ in clips]
         with self._lock, torch.cuda.stream(self._stream):
             for part, _ in self._run(clips):
                 parts[part.clip].append(codes[part.span].copy())
         return [np.ascontiguousarray(np.concatenate(each).T) for each in parts]
 
-    def latents(self, clips: Sequence[NDArray[np.float32]]) -> list[Tensor]:
+    def latents(self, clips: Sequence[Clip]) -> list[Tensor]:
         """On the CPU, [frames, latent] for each clip."""
         parts = [[torch.empty(0, self.network.config.latent_dim)] for _ in clips]
         with self._lock, torch.cuda.stream(self._stream):
@@ -64,12 +69,12 @@ class GraphEncoder:
                 parts[part.clip].append(latent[part.span].cpu())
         return [torch.cat(each) for each in parts]
 
-    def _run(self, clips: Sequence[NDArray[np.float32]]) -> Iterator[tuple[ClipPart, Tensor]]:
+    def _run(self, clips: Sequence[Clip]) -> Iterator[tuple[ClipPart, Tensor]]:
         """Yields each part, and its call's latents, before the next call overwrites them."""
-        table, samples, _ = self._arrays
+        table, source, plan = self._inputs
         for call in pack_clips(self.network.config, clips):
             fill_table(table, [part.packet for part in call])
-            fill_samples(samples, call)
+            self._sources.fill(source, plan, call)
             graph, latent = self._graphs[BUCKETS[bisect.bisect_left(BUCKETS, call[-1].span.stop)]]
             graph.replay()
             self._stream.synchronize()
@@ -77,8 +82,13 @@ class GraphEncoder:
 
     def _encode(self, frames: int) -> Tensor:
         network = self.network
-        table = self._table[:frames].to(network.device, non_blocking=True)
-        samples = self._samples[:frames].to(network.device, non_blocking=True).to(network.dtype)
+        source = self._source[: self._sources.most_samples(frames)]
+        table, plan, source = (
+            each.to(network.device, non_blocking=True)
+            for each in (self._table[:frames], self._plan[:frames], source)
+        )
+        size = network.config.samples_per_frame
+        samples = resample(source, self._filters, plan, size, network.dtype)
         latent = network.latent(fast, self._state, table, samples)
         codes = fast.quantize(network.quantizer, latent, table)
         self._codes[:frames].copy_(codes, non_blocking=True)

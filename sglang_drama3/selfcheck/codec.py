@@ -9,7 +9,8 @@ from torch import Tensor
 from drama3_kernels.codec import fast, reference
 from drama3_kernels.codec.frames import ZERO_BANK, Packet, next_bank
 from drama3_kernels.codec.layers import Ops, Quantizer, Signal
-from sglang_drama3.codec.clip_calls import MAX_FRAMES, fill_samples, pack_clips
+from sglang_drama3.audio.recording import TAPS, Clip, Recording, kept_rates
+from sglang_drama3.codec.clip_calls import MAX_FRAMES, call_samples, pack_clips
 from sglang_drama3.codec.decoder import StreamDecoder
 from sglang_drama3.codec.encoder import Encoder
 from sglang_drama3.codec.encoder_network import EncoderNetwork
@@ -140,15 +141,16 @@ def check_latents(encoder: Encoder) -> float:
     """Compares the latents of a served call with those of float32 signals, frame by frame."""
     assert encoder.graphs is not None
     network = encoder.graphs.network
-    size, rng = network.config.samples_per_frame, np.random.default_rng(0)
+    config, rng = network.config, np.random.default_rng(0)
+    length, rate = 12 * config.samples_per_frame - 5, config.sample_rate
     # Loud enough to show an overflow, and quiet enough to show an underflow.
-    clips = [rng.uniform(-peak, peak, 12 * size - 5).astype(np.float32) for peak in (1, 0.01)]
+    loud, quiet = (rng.uniform(-peak, peak, length).astype(np.float32) for peak in (1, 0.01))
+    other = np.pad(loud / 4, (TAPS, 0))  # soxr treats the very start apart
+    clips: list[Clip] = [loud, quiet, Recording(other, kept_rates(rate)[-1], rate)]
     (call,) = pack_clips(network.config, clips)
     table = make_table(network, [part.packet for part in call])
-    samples = np.empty((len(table), size), np.float32)
-    fill_samples(samples, call)
     state = network.new_state(len(call), len(table), torch.float32)
-    signal = torch.from_numpy(samples).to(network.device)
+    signal = torch.from_numpy(call_samples(config, call)).to(network.device)
     expected = network.latent(reference, state, table, signal).cpu()
     error = latent_error(torch.cat(encoder.graphs.latents(clips)), expected)
     if not error <= LATENT_TOLERANCE:

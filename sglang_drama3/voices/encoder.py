@@ -5,24 +5,25 @@ import hashlib
 import logging
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sglang_drama3.audio.recording import Clip, Recording
 from sglang_drama3.codec.config import WEIGHTS_FILE
 from sglang_drama3.errors import CheckpointError, RequestError
-from sglang_drama3.takes import Backend, Codes
+from sglang_drama3.takes import Backend, Codes, Resamples
 from sglang_drama3.voices.files import read_codes, write_codes
 from sglang_drama3.voices.sharing import SharedWork
 
 logger = logging.getLogger(__name__)
 
 Samples = NDArray[np.float32]
-# (file content, field to blame) -> mono samples at the codec's rate. Raises RequestError.
-Decode = Callable[[bytes, str], Samples]
+# (file content, field to blame) -> a clip that the backend takes. Raises RequestError.
+Decode = Callable[[bytes, str], Clip]
 
 _INLINE_HASH_BYTES = 32 << 10  # hashed in about the time that a thread takes to wake and report
 _BLOCK, _BLOCKS, _TAIL = 1 << 14, 64, 1 << 18
@@ -30,12 +31,13 @@ _BLOCK, _BLOCKS, _TAIL = 1 << 14, 64, 1 << 18
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
 class LoadedClip:
-    """An audio file that has passed the decoder's checks. It holds codes or samples."""
+    """An audio file that has passed the decoder's checks. It holds codes or sound."""
 
     key: str
     length: int  # in samples
     codes: Codes | None = None
-    samples: Samples | None = None
+    samples: Samples | None = None  # at the codec's rate
+    recording: Recording | None = None
 
 
 class ClipEncoder:
@@ -46,7 +48,7 @@ class ClipEncoder:
         self._backend, self._decode, self._max_clips = backend, decode, max_clips
         self._encoded: OrderedDict[str, LoadedClip] = OrderedDict()
         self._decoded: WeakValueDictionary[str, LoadedClip] = WeakValueDictionary()  # in use
-        self._decoding: SharedWork[Samples] = SharedWork()
+        self._decoding: SharedWork[Clip] = SharedWork()
         self._encoding: SharedWork[Codes] = SharedWork()
 
     async def key(self, data: bytes) -> str:
@@ -67,14 +69,20 @@ class ClipEncoder:
         if key in self._encoded and not need_samples:
             self._encoded.move_to_end(key)
             return self._encoded[key]
-        if clip := self._decoded.get(key):
-            return clip
+        clip = self._decoded.get(key) or await self._read(key, data, field)
+        if need_samples and clip.recording is not None:
+            return replace(clip, samples=await asyncio.to_thread(clip.recording.resampled))
+        return clip
+
+    async def _read(self, key: str, data: bytes, field: str) -> LoadedClip:
         run = asyncio.get_running_loop().run_in_executor
         try:
-            samples = await self._decoding.result(key, lambda: run(None, self._decode, data, field))
+            sound = await self._decoding.result(key, lambda: run(None, self._decode, data, field))
         except RequestError as error:  # it may blame the field of another caller
             raise RequestError(field, str(error).removeprefix(f"{error.field}: ")) from None
-        return self._decoded.setdefault(key, LoadedClip(key, len(samples), samples=samples))
+        if isinstance(sound, Recording):
+            return self._decoded.setdefault(key, LoadedClip(key, len(sound), recording=sound))
+        return self._decoded.setdefault(key, LoadedClip(key, len(sound), samples=sound))
 
     async def encode(self, clip: LoadedClip) -> Codes:
         """Callers that ask for one clip together share the work, which ends if they all leave."""
@@ -98,8 +106,12 @@ class ClipEncoder:
         return codes
 
     async def _encode(self, clip: LoadedClip) -> Codes:
-        assert clip.samples is not None
-        codes = await self._backend.encode(clip.samples)
+        if clip.recording is None:
+            assert clip.samples is not None
+            codes = await self._backend.encode(clip.samples)
+        else:
+            assert isinstance(self._backend, Resamples)
+            codes = await self._backend.encode_recording(clip.recording)
         self._encoded[clip.key] = LoadedClip(clip.key, clip.length, codes)
         if len(self._encoded) > self._max_clips:
             self._encoded.popitem(last=False)

@@ -9,7 +9,12 @@ import torch
 from drama3_kernels.codec import fast, frames, tiles
 from drama3_kernels.codec.frames import Packet
 from drama3_kernels.codec.layers import Attention, Conv, Signal
+from drama3_kernels.codec.resampling import resample
+from sglang_drama3.audio.recording import TAPS, Recording, kept_rates
+from sglang_drama3.codec import clip_calls
 from sglang_drama3.codec.checkpoint import CodecWeights
+from sglang_drama3.codec.clip_sources import PLAN_FIELDS, ClipSources
+from sglang_drama3.codec.config import CodecConfig
 from sglang_drama3.codec.encoder_network import EncoderNetwork
 from sglang_drama3.codec.network import DecoderNetwork
 from sglang_drama3.errors import KernelMismatchError
@@ -131,6 +136,25 @@ def test_a_clips_attention_does_not_depend_on_its_place_in_the_call(start):
     qkv = torch.cat((qkv[: 7 * steps], qkv, qkv[: 2 * steps] * torch.nan))
     batched = CheckedOps(28, 30).attend_clips(attention, qkv, table, cache.nan_to_num())
     assert torch.equal(batched[7 * steps : 28 * steps], alone)
+
+
+@pytest.mark.parametrize("rate", kept_rates(44_100))
+def test_resampling_equals_soxr_in_every_part_of_a_call(monkeypatch, rate):
+    monkeypatch.setattr(clip_calls, "MAX_FRAMES", 2)
+    config, rng = CodecConfig(), np.random.default_rng(rate)
+    noise = rng.uniform(-1.2, 1.2, 5000 * rate // 44_100).astype(np.float32)
+    noise[: TAPS // 2] = 0  # soxr treats the very start apart
+    clips = [Recording(noise, rate, 44_100), noise[-70:]]
+    sources, calls = ClipSources(config), list(clip_calls.pack_clips(config, clips))
+    assert [len(call) for call in calls] == [1, 2]
+    for call in calls:
+        source = np.full(sources.most_samples(2), np.nan, np.float32)
+        plan = np.full((3, PLAN_FIELDS), 7, np.int32)
+        sources.fill(source, plan, call)
+        arrays = map(torch.from_numpy, (source, sources.filters, plan))
+        got = resample(*arrays, config.samples_per_frame, torch.float32).numpy()
+        np.testing.assert_allclose(got[:2], clip_calls.call_samples(config, call), 0, 2e-6)
+        assert not got[2].any()
 
 
 def test_embedding_clamps_codes_and_turns_late_frames(network):

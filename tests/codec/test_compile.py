@@ -7,9 +7,12 @@ import pytest
 import torch
 
 from drama3_kernels.codec import fast, tiles
+from drama3_kernels.codec.resampling import resample
 from drama3_kernels.launch import compile_only
+from sglang_drama3.audio.recording import TAPS
 from sglang_drama3.codec.checkpoint import CodecWeights
 from sglang_drama3.codec.clip_calls import MAX_CLIPS, MAX_FRAMES
+from sglang_drama3.codec.clip_sources import PLAN_FIELDS
 from sglang_drama3.codec.config import CodecConfig
 from sglang_drama3.codec.encoder_network import EncoderNetwork
 from sglang_drama3.codec.graphs import BUCKETS
@@ -44,10 +47,11 @@ def compile_served(capability, buckets=BUCKETS):
         for frames in buckets:
             table = torch.empty(frames, decoder.table_width, dtype=torch.int32, device=META)
             decoder.synthesize(fast, state, table, decoder.transform(fast, state, table))
-        samples = torch.empty(frames, config.samples_per_frame, dtype=torch.float16, device=META)
+        filters, plan = torch.empty(1, TAPS, device=META), table.new_empty(frames, PLAN_FIELDS)
+        samples = resample(filters[0], filters, plan, config.samples_per_frame, torch.float16)
         latent = encoder.latent(fast, encoder.new_state(MAX_CLIPS, MAX_FRAMES), table, samples)
         fast.quantize(encoder.quantizer, latent, table)
-    assert len({kernel.name for kernel in kernels}) == 9
+    assert len({kernel.name for kernel in kernels}) == 10
     return kernels
 
 

@@ -50,8 +50,7 @@ def test_packed_calls_of_the_gpus_layers_equal_float32(encoder, odd_codec, rng, 
     results, counts = {}, []
     for call in clip_calls.pack_clips(network.config, clips):
         table = make_table(network, [part.packet for part in call])
-        samples = np.full((len(table), 144), np.nan, np.float32)
-        clip_calls.fill_samples(samples, call)
+        samples = clip_calls.call_samples(network.config, call)
         latent = network.latent(reference, state, table, torch.from_numpy(samples))
         codes = reference.quantize(network.quantizer, latent, table)
         counts.append(len(call))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from sglang_drama3.audio.recording import TAPS, Recording, kept_rates
 from sglang_drama3.codec.decoder import StreamDecoder
 from sglang_drama3.codec.encoder import Encoder
 from sglang_drama3.selfcheck.codec import LATENT_TOLERANCE, check_codec, latent_error
@@ -114,6 +115,18 @@ def test_a_clip_does_not_depend_on_its_batch(encoder, rng):
         for place, latent, own in zip(order, latents, codes, strict=True):
             assert torch.equal(latent, alone[place][0]), sizes[place]
             np.testing.assert_array_equal(own, alone[place][1])
+
+
+@pytest.mark.parametrize("rate", kept_rates(44_100))
+def test_a_recording_is_resampled_as_soxr_does_it_whatever_its_batch(encoder, rng, rate):
+    noise = np.pad(rng.normal(0, 0.1, 13 * rate).astype(np.float32), (TAPS, 0))  # two calls
+    recording = Recording(noise, rate, 44_100)
+    got, expected = encoder.graphs.latents([recording, recording.resampled()])
+    print(f"latents from {rate} Hz: {(error := latent_error(got, expected)):.1e}")
+    assert error < LATENT_TOLERANCE
+    short = Recording(noise[:rate], rate, 44_100)
+    (alone,), (_, beside) = (encoder.encode_batch(each) for each in ([short], [noise[:999], short]))
+    np.testing.assert_array_equal(alone, beside)
 
 
 def test_the_start_up_check_passes(decoder, encoder):

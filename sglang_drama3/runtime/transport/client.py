@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from sglang_omni.pipeline.coordinator import Coordinator
 from sglang_omni.proto import OmniRequest, StreamMessage
 
+from sglang_drama3.audio.recording import Clip, Recording
 from sglang_drama3.errors import BackendError
 from sglang_drama3.runtime.transport import wire
 from sglang_drama3.takes import AudioPacket, Codes, Lane, TakeEnd, TakeRequest
@@ -33,8 +34,13 @@ class PipelineBackend:
         yield TakeEnd(*await self._result(message))
 
     async def encode(self, samples: NDArray[np.float32]) -> Codes:
-        params = {"samples": wire.pack_array(samples.astype(np.float32, copy=False))}
-        async with self._request(params, wire.VOCODER_STAGE) as replies:
+        return await self._encode(samples)
+
+    async def encode_recording(self, recording: Recording) -> Codes:
+        return await self._encode(recording)
+
+    async def _encode(self, clip: Clip) -> Codes:
+        async with self._request(wire.pack_clip(clip), wire.VOCODER_STAGE) as replies:
             return wire.unpack_array(await self._result(await replies.get()))
 
     async def decode(

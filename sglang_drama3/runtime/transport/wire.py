@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sglang_drama3.audio.recording import Clip, Recording
 from sglang_drama3.errors import BackendError, OverloadedError, RequestError
 from sglang_drama3.takes import Codes, Lane, Prompt, Sampling, TakeRequest
 
@@ -53,6 +54,21 @@ def unpack_take(packed: dict[str, Any]) -> TakeRequest:
         lane=packed["lane"],
         ahead_s=packed["ahead_s"],
     )
+
+
+def pack_clip(clip: Clip) -> dict[str, Any]:
+    """A clip is large, so neither this nor `unpack_clip` copies it."""
+    if isinstance(clip, Recording):
+        return pack_clip(clip.samples) | {"rates": [clip.rate, clip.codec_rate]}
+    samples = np.ascontiguousarray(clip, np.float32)
+    return {"samples": [samples.dtype.str, samples.shape, samples.reshape(-1).view(np.uint8).data]}
+
+
+def unpack_clip(packed: dict[str, Any]) -> Clip:
+    """Takes the samples out, since the request goes back with the codes."""
+    dtype, shape, data = packed.pop("samples")
+    samples: NDArray[np.float32] = np.frombuffer(data, dtype).reshape(shape)
+    return Recording(samples, *packed["rates"]) if "rates" in packed else samples
 
 
 def pack_decode(codes: Codes, lead_in: Codes | None, lane: Lane) -> dict[str, Any]:

@@ -5,11 +5,10 @@ import queue
 import threading
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
 from sglang_omni.proto import StagePayload
 from sglang_omni.scheduling.message import OutgoingMessage, put_messages
 
+from sglang_drama3.audio.recording import Clip
 from sglang_drama3.runtime.transport import wire
 from sglang_drama3.runtime.transport.watchdog import Calls
 
@@ -21,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 class _Clip(NamedTuple):
     payload: StagePayload
-    samples: NDArray[np.float32]
+    sound: Clip
 
 
 class ClipQueue:
@@ -40,8 +39,7 @@ class ClipQueue:
         return len(self._wanted)
 
     def add(self, payload: StagePayload) -> None:
-        # The payload goes back with the codes, and need not carry the samples again.
-        clip = _Clip(payload, wire.unpack_array(payload.request.params.pop("samples")))
+        clip = _Clip(payload, wire.unpack_clip(payload.request.params))
         with self._changed:
             self._wanted[payload.request_id] = clip
             self._changed.notify()
@@ -71,13 +69,13 @@ class ClipQueue:
         with self._changed:
             self._changed.wait_for(lambda: self._wanted or not self._running)
             clips = list(self._wanted.values()) if self._running else []
-        return clips and clips[: self._encoder.batch_size(clip.samples for clip in clips)]
+        return clips and clips[: self._encoder.batch_size(clip.sound for clip in clips)]
 
     def _encode(self, batch: list[_Clip]) -> list[OutgoingMessage]:
         """A failure, such as lack of memory, fails only the clip that causes it."""
         try:
             with self.calls:
-                results = self._encoder.encode_batch([clip.samples for clip in batch])
+                results = self._encoder.encode_batch([clip.sound for clip in batch])
         except Exception as error:
             if len(batch) > 1:
                 return [answer for clip in batch for answer in self._encode([clip])]

@@ -9,6 +9,7 @@ import pytest
 import pytest_asyncio
 from sglang_omni.pipeline.mp_runner import MultiProcessPipelineRunner
 
+from sglang_drama3.audio.recording import Recording
 from sglang_drama3.codec.encoder import Encoder
 from sglang_drama3.errors import OverloadedError, RequestError
 from sglang_drama3.model.config import ModelConfig
@@ -129,4 +130,7 @@ async def test_a_prompt_that_is_too_long_is_the_callers_error(backend):
 
 async def test_encoding_crosses_the_pipeline_unchanged(backend, endless):
     samples = np.random.default_rng(0).uniform(-0.5, 0.5, 30_000).astype(np.float32)
-    assert np.array_equal(await backend.encode(samples), Encoder(endless, "cpu").encode(samples))
+    encoder, recording = Encoder(endless, "cpu"), Recording(samples, 24_000, 44_100)
+    assert np.array_equal(await backend.encode(samples), encoder.encode(samples))
+    codes = await backend.encode_recording(recording)
+    assert np.array_equal(codes, encoder.encode(recording.resampled()))
