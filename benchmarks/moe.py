@@ -29,6 +29,7 @@ from drama3_kernels.reference.moe import router_logits
 from sglang_drama3.engine.shapes import Shape
 from sglang_drama3.engine.tables import table_layout
 from sglang_drama3.model.config import ModelConfig
+from sglang_drama3.model.loader import laid_out
 from sglang_drama3.probes.timing import Timer
 from sglang_drama3.synthetic.sizes import SIZES, model_config
 
@@ -153,7 +154,8 @@ def measure(
         run()  # compiles
         return timer.seconds(run, _REPLAYS) / len(layers)
 
-    ours = partial(our_blocks, x, norm, layers, live_batch(len(x), x.device))
+    served = [replace(layer, up=laid_out(layer.up)) for layer in layers]
+    ours = partial(our_blocks, x, norm, served, live_batch(len(x), x.device))
     streams, swapped, calls, touched = ours(), list(map(gate_first, layers)), [], 0
     for stream, layer in zip(streams, swapped, strict=False):
         inputs = normalize(total(stream), norm)
@@ -188,9 +190,10 @@ def main() -> None:
     inputs = [
         torch.randn(n, config.width, device=device).bfloat16().float() for n in arguments.rows
     ]
+    served = [replace(layer, up=laid_out(layer.up)) for layer in layers[:2]]
     with compile_only():
         for x in inputs:
-            our_blocks(x, norm, layers[:2], live_batch(len(x), device))
+            our_blocks(x, norm, served, live_batch(len(x), device))
 
     sglang, timer, layer = SglangMoe(config, device), Timer(), layers[0]
     dense_bytes = layer.front.nbytes + layer.shared_down.nbytes

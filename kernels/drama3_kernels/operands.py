@@ -105,7 +105,17 @@ class MoeWeights:
     # Rows: the shared expert's gate, its up, the router, then the shared expert's own gate logit.
     front: Tensor  # [2 * shared + experts + 1, padded to 16, D]
     shared_down: Tensor  # [D, shared]
-    up: Tensor  # [experts, 2 * inner (up, gate), D] FP8
+    up: Tensor  # [experts, 2 * inner (up, gate), D] FP8, or the same as `in_blocks` gives it
     up_scale: Tensor  # [experts, 2 * inner / 128, D / 128] float32
     down: Tensor  # [experts, D, inner] FP8
     down_scale: Tensor
+
+
+def in_blocks(weights: Tensor) -> Tensor:
+    """A view of [experts, N, K] as [experts, N / 128, K / 128, 128, 128].
+
+    Made contiguous, it keeps each block in one piece, which the card reads faster.
+    """
+    if weights.ndim == 5:
+        return weights
+    return weights.unflatten(1, (-1, FP8_BLOCK)).unflatten(3, (-1, FP8_BLOCK)).transpose(2, 3)

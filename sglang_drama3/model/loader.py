@@ -17,6 +17,7 @@ from drama3_kernels.operands import (
     MoeWeights,
     Norm,
     Vocabulary,
+    in_blocks,
 )
 from drama3_kernels.reference.dense import linear, normalize
 from sglang_drama3.errors import CheckpointError
@@ -190,11 +191,18 @@ class _Loader:
             top_k=moe.top_k,
             front=_pad_rows(self.dense(at, *shared, "gate", "shared_expert_gate")),
             shared_down=self.dense(at, "shared_expert.down_proj"),
-            up=experts("weight", "up", "gate"),
+            up=laid_out(experts("weight", "up", "gate")),
             up_scale=experts("weight_scale_inv", "up", "gate").float(),
             down=experts("weight", "down"),
             down_scale=experts("weight_scale_inv", "down").float(),
         )
+
+
+def laid_out(up: Tensor) -> Tensor:
+    """The experts' up products: in blocks on a GPU, unless `tune` may choose FlashInfer there."""
+    if not up.is_cuda or torch.cuda.get_device_capability(up.device)[0] == 10:
+        return up
+    return in_blocks(up.view(torch.uint8)).contiguous().view(up.dtype)
 
 
 def _pad_rows(weight: Tensor) -> Tensor:

@@ -92,7 +92,7 @@ class _Routes:
         return by_row.mul_(self._shares[..., None]).sum(-2)
 
     def _product(self, x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
-        parts = [x.new_empty(*x.shape[:-2], 0, weight.shape[1])]
+        parts = [x.new_empty(*x.shape[:-2], 0, scale.shape[1] * FP8_BLOCK)]
         for expert, rows in enumerate(x.split(self._counts, -2)):
             if rows.numel():
                 parts.append(F.linear(rows, dequantize(weight[expert], scale[expert])))

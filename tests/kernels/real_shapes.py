@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from drama3_kernels import fused
-from drama3_kernels.operands import FP8_BLOCK
+from drama3_kernels.operands import FP8_BLOCK, in_blocks
 from sglang_drama3.engine.plan import Capacity
 from sglang_drama3.engine.pools import Pools
 from sglang_drama3.model import layout
@@ -73,6 +73,18 @@ def small_weights(dtype):
     """One backbone layer of each kind, on the CPU."""
     weights = random_weights(SMALL, "cpu", dtype)
     return replace(weights, backbone=weights.backbone[1:])
+
+
+def with_experts(weights, lay_out):
+    """The same weights, with the experts' up products as `lay_out` makes them."""
+    layers = (
+        replace(each, moe=replace(each.moe, up=lay_out(each.moe.up))) for each in weights.backbone
+    )
+    return replace(weights, backbone=tuple(layers))
+
+
+def in_rows(up):
+    return in_blocks(up).transpose(2, 3).flatten(3).flatten(1, 2)
 
 
 def abridged_model(weights, state_dtype=None, capacity=CAPACITY):

@@ -14,6 +14,7 @@ from drama3_kernels.fused import tiles
 from sglang_drama3.engine.shapes import Shape
 from sglang_drama3.selfcheck.model import compare
 from sglang_drama3.tuning import model as tuning
+from tests.kernels.real_shapes import in_rows, with_experts
 from tests.kernels.steps import Step, dummy_step
 from tests.kernels.where import runs_kernels
 from tests.selfcheck.fake_ops import SOUND
@@ -95,7 +96,7 @@ def install(monkeypatch):
 
 @pytest.fixture
 def dummy(weights):
-    made = dummy_step(weights, STEP)
+    made = dummy_step(with_experts(weights, in_rows), STEP)
     made.model = replace(made.model, ops=SimpleNamespace(**vars(SOUND) | {"moe": fused.moe}))
     return made
 

@@ -8,13 +8,15 @@ import torch
 
 from drama3_kernels import fused, reference
 from drama3_kernels.launch import compile_only
+from drama3_kernels.operands import in_blocks
+from drama3_kernels.reference.dense import total
 from sglang_drama3.engine.plan import Capacity, Prefill, StepPlan
 from sglang_drama3.engine.pools import Pools
 from sglang_drama3.engine.uploads import Uploader
 from sglang_drama3.selfcheck.model import compare
 from sglang_drama3.takes import Sampling
 from tests.kernels import steps
-from tests.kernels.real_shapes import small_weights
+from tests.kernels.real_shapes import in_rows, small_weights, with_experts
 from tests.kernels.steps import dummy_step
 from tests.kernels.where import DEVICE, ON_GPU, runs_kernels
 
@@ -70,6 +72,17 @@ def test_routed_experts_with_no_shared_one_to_hide_behind(weights, name):
 
     backbone = tuple(map(routed_only, weights.backbone))
     assert_close(dummy_step(replace(weights, backbone=backbone), STEPS[name]))
+
+
+@pytest.mark.parametrize("name", ["one row", "49 of 64 rows" if ON_GPU else "2 of 4 rows"])
+def test_experts_in_rows_and_in_blocks_give_the_same_bits(weights, name):
+    def outputs(lay_out):
+        dummy = dummy_step(with_experts(weights, lay_out), STEPS[name])
+        assert_close(dummy)
+        stream = dummy.model.backbone(dummy.batch, lambda logits, book: None)
+        return total(stream)[dummy.batch.slots > 0]
+
+    assert torch.equal(outputs(lambda up: in_blocks(up).contiguous()), outputs(in_rows))
 
 
 @pytest.mark.parametrize("name", STEPS if ON_GPU else ["short prompts"])

@@ -10,6 +10,9 @@ from drama3_kernels.reference.dense import linear, normalize, total
 
 
 def dequantize(weight: Tensor, scale: Tensor) -> Tensor:
+    """One expert's matrix, from its rows or its blocks."""
+    if weight.ndim == 4:
+        weight = weight.view(torch.int8).transpose(1, 2).flatten(2).flatten(0, 1)
     # An e4m3 byte moved into a float16's bits is the value over 256. A CPU casts FP8 far slower.
     halves = ((weight.view(torch.int8).to(torch.int16) << 7) & ~0x4000).view(torch.float16)
     blocks = halves.float().view(len(scale), FP8_BLOCK, -1, FP8_BLOCK)

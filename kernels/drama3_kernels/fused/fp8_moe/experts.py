@@ -46,7 +46,7 @@ def _find_job(counts, job, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.
 
 @triton.jit
 def _up_tile(
-    x, x_scales, weight_tiles, weight_scales, out, out_scales, members, count, rows, top,
+    x, x_scales, weight_tiles, weight_scales, out, out_scales, members, count, rows, block,
     WIDTH: tl.constexpr, INNER: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     STEPS: tl.constexpr = WIDTH // FP8_BLOCK
@@ -60,8 +60,9 @@ def _up_tile(
         scale, column = tl.load(x_scales + row * STEPS + step), step * FP8_BLOCK
         up_scale = tl.load(weight_scales + step)
         gate_scale = tl.load(weight_scales + BLOCKS * STEPS + step)
-        up_tile = weight_tiles.load([top, column])
-        gate_tile = weight_tiles.load([top + INNER, column])
+        up_tile = tl.reshape(weight_tiles.load([block, step, 0, 0]), (FP8_BLOCK, FP8_BLOCK))
+        gate_tile = weight_tiles.load([block + BLOCKS, step, 0, 0])
+        gate_tile = tl.reshape(gate_tile, (FP8_BLOCK, FP8_BLOCK))
         values = tl.load(inputs + column, member[None, :] < count, 0.0)
         up += tl.dot(up_tile, values) * (scale * up_scale)[None, :]
         gate += tl.dot(gate_tile, values) * (scale * gate_scale)[None, :]
@@ -92,7 +93,7 @@ def experts_up(
                     _up_tile(
                         x, x_scales, weight_tiles, weight_scales, out + part * FP8_BLOCK,
                         out_scales + part, members + expert * rows + first, count, rows,
-                        block * FP8_BLOCK, WIDTH, INNER, ROWS >> halvings,
+                        block, WIDTH, INNER, ROWS >> halvings,
                     )  # fmt: skip
         tl.debug_barrier()
         tl.atomic_add(counts + EXPERTS + expert, count, sem="release")

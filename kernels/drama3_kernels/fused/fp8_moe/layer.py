@@ -16,7 +16,7 @@ from drama3_kernels.fused.matmul import matmul
 from drama3_kernels.fused.matvec import matvec
 from drama3_kernels.fused.norm import stream_arguments
 from drama3_kernels.launch import block, blocks, launch
-from drama3_kernels.operands import FP8_BLOCK, MoeWeights, Norm, Stream
+from drama3_kernels.operands import FP8_BLOCK, MoeWeights, Norm, Stream, in_blocks
 
 
 def moe(stream: Stream, norm: Norm, weights: MoeWeights, batch: Batch) -> Stream:
@@ -59,25 +59,23 @@ def moe(stream: Stream, norm: Norm, weights: MoeWeights, batch: Batch) -> Stream
 
     tile = tiles.pick("experts_up", inner, width, rows)
     middle = new(weights.up.dtype, pairs, inner), new(torch.float32, pairs, inner // FP8_BLOCK)
+    up = in_blocks(weights.up).flatten(0, 1)
     launch(
         experts_up, (inner // FP8_BLOCK, most_jobs(tile)), x_fp8, x_scales,
-        _tiled(weights.up, tile), weights.up_scale, *middle, *lists, rows, width, inner, experts,
-        block(experts), tile.rows, **tile.options,
+        TensorDescriptor.from_tensor(up, [1, 1, FP8_BLOCK, FP8_BLOCK]), weights.up_scale, *middle,
+        *lists, rows, width, inner, experts, block(experts), tile.rows, **tile.options,
     )  # fmt: skip
 
     tile = tiles.pick("experts_down", width, inner, rows)
     out, span = new(dense, top_k + 1, rows, width), tile.outputs * tile.splits
     programs = blocks(rows, tile.rows) * width // FP8_BLOCK + most_jobs(tile) * width // span
+    down = TensorDescriptor.from_tensor(weights.down.flatten(0, 1), [tile.outputs, FP8_BLOCK])
     launch(
-        experts_down, (programs,), *middle, _tiled(weights.down, tile), weights.down_scale,
-        shared_inner, weights.shared_down, out, *lists, shares, rows, width, inner, shared, experts,
+        experts_down, (programs,), *middle, down, weights.down_scale, shared_inner,
+        weights.shared_down, out, *lists, shares, rows, width, inner, shared, experts,
         block(experts), top_k, span, tile.outputs, tile.rows, **tile.options,
     )  # fmt: skip
     return Stream(residual, out)
-
-
-def _tiled(weights: Tensor, tile: tiles.Tile) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(weights.flatten(0, 1), [tile.outputs, FP8_BLOCK])
 
 
 def _one_row(residual: Tensor, norm: Norm, weights: MoeWeights) -> Stream:
@@ -91,7 +89,7 @@ def _one_row(residual: Tensor, norm: Norm, weights: MoeWeights) -> Stream:
     launch(
         row_up, (inner // tile.outputs, top_k), residual, norm.gain, norm.eps, front,
         weights.up, weights.up_scale, middle, *sizes, tile.outputs,
-        block(width), fine, **tile.options,
+        block(width), fine, *in_blocks(weights.up).stride()[2:4], **tile.options,
     )  # fmt: skip
     tile = tiles.pick("row_down", width, top_k * inner, 1)
     launch(

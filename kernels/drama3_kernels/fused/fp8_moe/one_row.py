@@ -86,6 +86,7 @@ def row_up(
     residual, gain, eps, front, weight, weight_scales, out,
     WIDTH: tl.constexpr, INNER: tl.constexpr, SHARED: tl.constexpr, EXPERTS: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr, OUTPUTS: tl.constexpr, BLOCK: tl.constexpr, FINE: tl.constexpr,
+    STEP_STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr,
 ):  # fmt: skip
     """Program (n, rank) makes OUTPUTS values of `silu(gate) * up` for the expert of that rank."""
     STEPS: tl.constexpr = WIDTH // FP8_BLOCK
@@ -101,7 +102,9 @@ def row_up(
     for _ in range(rank):
         best = _best(keys, best - 1)
     expert = (~best & (EXPERT_BLOCK - 1)).to(tl.int64)
-    weights = weight + (expert * 2 * INNER + output[:, None]) * WIDTH + column
+    weights = weight + (expert * 2 * INNER + first // FP8_BLOCK * FP8_BLOCK) * WIDTH
+    weights += output[:, None] % FP8_BLOCK * ROW_STRIDE + column // FP8_BLOCK * STEP_STRIDE
+    weights += column % FP8_BLOCK
     up_weights = tl.load(weights, inside, 0.0, eviction_policy="evict_first")
     gate_weights = tl.load(weights + INNER * WIDTH, inside, 0.0, eviction_policy="evict_first")
     step = tl.arange(0, BLOCK // _RUN)[None, :] // (FP8_BLOCK // _RUN)
