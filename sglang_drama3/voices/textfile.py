@@ -32,6 +32,9 @@ _MAX_MARKS = 100
 _MARK_RUN = regex.compile(rf"(?<!\p{{M}})\p{{M}}{{{_MAX_MARKS + 1}}}")
 _SAVE_AS = "save it as plain text in UTF-8"
 _SAMPLE_BYTES = 4096
+# Release 0.1 read every legacy file as Windows-1252, so another encoding must be so many times
+# likelier. By itself the library takes the `è` of a short line for Cyrillic.
+_WESTERN_ODDS, _WESTERN_ODDS_OF_A_LINE, _LINE_BYTES = 2, 6, 128
 
 
 class TextFileError(ValueError):
@@ -111,8 +114,10 @@ def codec_name(encoding: str) -> str:
 def _guess(data: bytes, sample_bytes: int, among: tuple[str, ...] | None = None) -> str:
     import chardet
 
-    best = chardet.detect(
+    odds = _WESTERN_ODDS_OF_A_LINE if len(data) < _LINE_BYTES else _WESTERN_ODDS
+    guesses = chardet.detect_all(
         data,
+        ignore_threshold=True,
         encoding_era=chardet.EncodingEra.MODERN_WEB,
         max_bytes=max(sample_bytes, 1),
         compat_names=False,
@@ -120,6 +125,7 @@ def _guess(data: bytes, sample_bytes: int, among: tuple[str, ...] | None = None)
         include_encodings=among,
         no_match_encoding="utf-8",
     )
+    best = max(guesses, key=lambda one: one["confidence"] * odds ** (one["encoding"] == "cp1252"))
     return best["encoding"] or "utf-8"  # None is its word for bytes that look like no text
 
 

@@ -15,20 +15,24 @@ WESTERN = [
     "¡Qué sorpresa!",
     "He said, “Don’t go…”",
     "Zoë",
-]
-# Too few accents for the library to tell Windows-1252 from its neighbours.
-UNSURE = [
+    # So few accents that the library would rather take a neighbour of Windows-1252.
     "Non è vero.",
     "Lui è già partito, però tornerà lunedì.",
     "Je suis à la maison.",
     "She was naïve to trust him with the keys.",
     "Això és molt fàcil.",
+    "Introduïu una hora vàlida.",
 ]
+UNSURE = [("cp1254", "Bu bir kitap değil."), ("cp1250", "Dobar dan, kako ste večeras?")]
 LEGACY = [
     ("cp1251", "Мы уйдём на рассвете, пока все спят."),
     ("koi8-r", "Мы уйдём на рассвете, пока все спят."),
     ("cp1254", "Bugün hava çok güzel, dışarı çıkalım."),
     ("cp1250", "To było wczoraj, późno w nocy."),
+    (
+        "cp1254",
+        "Bu bir kitap değil. Yarın sabah eski değirmene gideceğiz, çünkü hava çok güzel. " * 2,
+    ),
     ("cp1253", "Καλημέρα, τι κάνεις;"),
     ("cp1255", "שלום, מה שלומך היום?"),
     ("cp1256", "مرحبا، كيف حالك اليوم؟"),
@@ -44,12 +48,12 @@ def test_a_legacy_line_is_read_rightly_and_its_encoding_is_told(encoding, line):
     assert text == line == line.encode(encoding).decode(text.assumed)
 
 
-@pytest.mark.parametrize("line", UNSURE)
-def test_an_unsure_guess_is_told_and_can_be_overruled(line):
-    data = line.encode("cp1252")
+@pytest.mark.parametrize(("encoding", "line"), UNSURE)
+def test_an_unsure_guess_is_told_and_can_be_overruled(encoding, line):
+    data = line.encode(encoding)
     guessed = decode_text(data)
     assert guessed == data.decode(guessed.assumed)
-    assert decode_text(data, "cp1252") == decode_text(data, legacy="cp1252") == line
+    assert decode_text(data, encoding) == decode_text(data, legacy=encoding) == line
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
