@@ -30,7 +30,8 @@ class GraphEncoder:
         self.network = network
         config, device = network.config, network.device
         self._lock = threading.Lock()
-        self._stream = torch.cuda.Stream(device)
+        # As high as the engine's, or under load a caller's first audio would wait for idle moments.
+        self._stream = torch.cuda.Stream(device, priority=-1)
         self._stream.wait_stream(torch.cuda.current_stream(device))  # for the weights
         self._table = _pinned(network.table_width, torch.int32)
         self._sources, self._plan = ClipSources(config), _pinned(PLAN_FIELDS, torch.int32)

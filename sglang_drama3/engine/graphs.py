@@ -45,7 +45,7 @@ class GraphRunner:
         embeddings, device = model.weights.embeddings, pools.slot_table.device
         self._model, self._slot_table = model, pools.slot_table
         self._layouts = {shape: table_layout(shape, len(embeddings.codes)) for shape in shapes}
-        # Both go before the codec.
+        # Both go before the decoder.
         self._stream, self._tail_stream = (torch.cuda.Stream(device, priority=-1) for _ in range(2))
         words = max(layout.words for layout in self._layouts.values())
         self._tables, self._tower_tables = (pools.slot_table.new_zeros(words) for _ in range(2))
