@@ -145,7 +145,7 @@ def check_latents(encoder: Encoder) -> float:
     length, rate = 12 * config.samples_per_frame - 5, config.sample_rate
     # Loud enough to show an overflow, and quiet enough to show an underflow.
     loud, quiet = (rng.uniform(-peak, peak, length).astype(np.float32) for peak in (1, 0.01))
-    other = np.pad(loud / 4, (TAPS, 0))  # soxr treats the very start apart
+    other = np.pad(loud * np.float32(0.25), (TAPS, 0))  # soxr treats the very start apart
     clips: list[Clip] = [loud, quiet, Recording(other, kept_rates(rate)[-1], rate)]
     (call,) = pack_clips(network.config, clips)
     table = make_table(network, [part.packet for part in call])

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from drama3_kernels.codec import fast, frames, reference
+from sglang_drama3.audio.recording import samples_of
 from sglang_drama3.codec.checkpoint import CodecWeights
 from sglang_drama3.codec.encoder import Encoder
 from sglang_drama3.codec.encoder_network import EncoderNetwork
@@ -106,7 +107,7 @@ def test_one_wrong_frame_of_latents_is_refused(networks, folder, gain):
 
     def served(gain):
         def latents(clips):
-            results = [exact.latent(torch.from_numpy(clip)) for clip in clips]
+            results = [exact.latent(torch.from_numpy(samples_of(clip))) for clip in clips]
             results[-1][-1] *= gain
             return results
 
