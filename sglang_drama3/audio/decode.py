@@ -60,8 +60,9 @@ def read_clip(
         loudest = average.loudest
         clips = _mono_clips(data, field, max_seconds, lambda planes: _channel(planes, loudest))
     _check_level([clip for _, clip in clips], field)
-    if len(clips) == 1 and clips[0][0] in kept_rates(sample_rate):
-        return Recording(clips[0][1], clips[0][0], sample_rate)
+    (rate, first), *others = clips
+    if not others and rate != sample_rate and rate in kept_rates(sample_rate):
+        return Recording(first, rate, sample_rate)
     return _joined([resample(clip, rate, sample_rate) for rate, clip in clips])
 
 

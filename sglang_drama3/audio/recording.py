@@ -29,6 +29,8 @@ class Recording:
 
     def resampled(self) -> NDArray[np.float32]:
         """Blocks."""
+        if self.rate == self.codec_rate:
+            return self.samples
         return resample(self.samples, self.rate, self.codec_rate)
 
 

@@ -28,6 +28,13 @@ def test_only_a_usual_rate_is_kept(rate, kept):
     assert len(clip) == len(decode(wav(rate), 44_100)) == int(rate // 2 * 44_100 / rate + 0.5)
 
 
+@pytest.mark.parametrize("rate", [24_000, 44_100])
+def test_a_file_that_overshoots_is_limited_at_any_rate(rate):
+    loud = np.sin(np.arange(rate) / 9) * 1.5
+    soundfile.write(file := io.BytesIO(), loud, rate, "FLOAT", format="WAV")
+    assert np.abs(decode(file.getvalue(), 44_100)).max() == 1
+
+
 def test_a_codec_of_another_rate_keeps_only_what_its_filters_can_take():
     assert kept_rates(16_000) == (8000, 12_000, 16_000)
     assert kept_rates(8001) == (8001,)

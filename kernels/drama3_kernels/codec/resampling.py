@@ -28,14 +28,15 @@ def codec_resample(
         weights = filters + ((tl.load(plan + 5) + time % period_out) * TAPS)[:, None] + lane
         for tap in range(0, TAPS, BLOCK):
             total += tl.load(inputs + tap, real[:, None], 0.0) * tl.load(weights + tap)
-    y = tl.clamp(tl.sum(total, 1), -1.0, 1.0)
+    y = tl.sum(total, 1)
+    y = tl.where(tl.load(plan + 3) == tl.load(plan + 4), y, tl.clamp(y, -1.0, 1.0))
     tl.store(out + frame * SIZE + step, y.to(out.dtype.element_ty), step < SIZE)
 
 
 def resample(
     source: Tensor, filters: Tensor, plan: Tensor, size: int, dtype: torch.dtype
 ) -> Tensor:
-    """[frames, size], limited to -1..1. `filters` is [phases of every rate, taps].
+    """[frames, size]; what changes its rate is limited to -1..1. `filters` is [phases, taps].
 
     `plan` has a row for each frame: its samples, past which it is zero; where in `source` the taps
     of its first period's first output start; its place in that period; the period in source samples
