@@ -11,7 +11,7 @@ from typing import Literal, Protocol, TypeAlias, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from sglang_drama3.audio.recording import Recording
+from sglang_drama3.clips.recording import Recording
 
 Rows: TypeAlias = NDArray[np.int32]  # [rows, 1 + codebooks]
 Codes: TypeAlias = NDArray[np.int32]  # [codebooks, frames]

@@ -11,8 +11,8 @@ import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
-from sglang_drama3.audio.recording import Clip, Recording, kept_rates, samples_of
-from sglang_drama3.audio.resampling import resample
+from sglang_drama3.clips.recording import Clip, Recording, kept_rates, samples_of
+from sglang_drama3.clips.resampling import resample
 from sglang_drama3.errors import RequestError
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from drama3_kernels.codec.frames import ZERO_BANK, Packet, next_bank
-from sglang_drama3.audio.recording import Clip, Recording, recording_of
+from sglang_drama3.clips.recording import Clip, Recording, recording_of
 from sglang_drama3.codec.config import CodecConfig
 
 MAX_FRAMES = 256  # of a call; it bounds the memory that a long clip takes

@@ -6,7 +6,7 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from sglang_drama3.audio.recording import TAPS, filter_taps, kept_rates, periods
+from sglang_drama3.clips.recording import TAPS, filter_taps, kept_rates, periods
 from sglang_drama3.codec.clip_calls import MAX_CLIPS, ClipPart
 from sglang_drama3.codec.config import CodecConfig
 

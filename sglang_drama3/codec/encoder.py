@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sglang_drama3.audio.recording import Clip, recording_of, samples_of
+from sglang_drama3.clips.recording import Clip, recording_of, samples_of
 from sglang_drama3.codec.checkpoint import CodecWeights
 from sglang_drama3.codec.clip_calls import pack_clips
 from sglang_drama3.codec.encoder_network import EncoderNetwork

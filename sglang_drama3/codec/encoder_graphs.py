@@ -12,8 +12,8 @@ from drama3_kernels.codec import fast, tiles
 from drama3_kernels.codec.frames import fill_table
 from drama3_kernels.codec.resampling import resample
 from drama3_kernels.launch import compile_only
-from sglang_drama3.audio.recording import Clip
 from sglang_drama3.capturing import capturing
+from sglang_drama3.clips.recording import Clip
 from sglang_drama3.codec.clip_calls import MAX_CLIPS, MAX_FRAMES, ClipPart, pack_clips
 from sglang_drama3.codec.clip_sources import PLAN_FIELDS, ClipSources
 from sglang_drama3.codec.encoder_network import EncoderNetwork

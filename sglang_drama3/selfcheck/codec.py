@@ -9,7 +9,7 @@ from torch import Tensor
 from drama3_kernels.codec import fast, reference
 from drama3_kernels.codec.frames import ZERO_BANK, Packet, next_bank
 from drama3_kernels.codec.layers import Ops, Quantizer, Signal
-from sglang_drama3.audio.recording import TAPS, Clip, Recording, kept_rates
+from sglang_drama3.clips.recording import TAPS, Clip, Recording, kept_rates
 from sglang_drama3.codec.clip_calls import MAX_FRAMES, call_samples, pack_clips
 from sglang_drama3.codec.decoder import StreamDecoder
 from sglang_drama3.codec.encoder import Encoder

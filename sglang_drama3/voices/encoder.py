@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from sglang_drama3.audio.recording import Clip, Recording
+from sglang_drama3.clips.recording import Clip, Recording
 from sglang_drama3.codec.config import WEIGHTS_FILE
 from sglang_drama3.errors import CheckpointError, RequestError
 from sglang_drama3.takes import Backend, Codes, Resamples

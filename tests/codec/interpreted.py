@@ -10,7 +10,7 @@ from drama3_kernels.codec import fast, frames, tiles
 from drama3_kernels.codec.frames import Packet
 from drama3_kernels.codec.layers import Attention, Conv, Signal
 from drama3_kernels.codec.resampling import resample
-from sglang_drama3.audio.recording import TAPS, Recording, kept_rates
+from sglang_drama3.clips.recording import TAPS, Recording, kept_rates
 from sglang_drama3.codec import clip_calls
 from sglang_drama3.codec.checkpoint import CodecWeights
 from sglang_drama3.codec.clip_sources import PLAN_FIELDS, ClipSources

@@ -9,7 +9,7 @@ import torch
 from drama3_kernels.codec import fast, tiles
 from drama3_kernels.codec.resampling import resample
 from drama3_kernels.launch import compile_only
-from sglang_drama3.audio.recording import TAPS
+from sglang_drama3.clips.recording import TAPS
 from sglang_drama3.codec.checkpoint import CodecWeights
 from sglang_drama3.codec.clip_calls import MAX_CLIPS, MAX_FRAMES
 from sglang_drama3.codec.clip_sources import PLAN_FIELDS

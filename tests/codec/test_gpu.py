@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from sglang_drama3.audio.recording import TAPS, Recording, kept_rates
+from sglang_drama3.clips.recording import TAPS, Recording, kept_rates
 from sglang_drama3.codec.decoder import StreamDecoder
 from sglang_drama3.codec.encoder import Encoder
 from sglang_drama3.selfcheck.codec import LATENT_TOLERANCE, check_codec, latent_error

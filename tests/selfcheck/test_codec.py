@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from drama3_kernels.codec import fast, frames, reference
-from sglang_drama3.audio.recording import samples_of
+from sglang_drama3.clips.recording import samples_of
 from sglang_drama3.codec.checkpoint import CodecWeights
 from sglang_drama3.codec.encoder import Encoder
 from sglang_drama3.codec.encoder_network import EncoderNetwork

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from sglang_omni.pipeline.coordinator import Coordinator
 from sglang_omni.proto import OmniRequest, StreamMessage
 
-from sglang_drama3.audio.recording import Clip, Recording
+from sglang_drama3.clips.recording import Clip, Recording
 from sglang_drama3.errors import BackendError
 from sglang_drama3.runtime.transport import wire
 from sglang_drama3.takes import AudioPacket, Codes, Lane, TakeEnd, TakeRequest

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sglang_drama3.audio.recording import Clip, Recording
+from sglang_drama3.clips.recording import Clip, Recording
 from sglang_drama3.errors import BackendError, OverloadedError, RequestError
 from sglang_drama3.takes import Codes, Lane, Prompt, Sampling, TakeRequest
 

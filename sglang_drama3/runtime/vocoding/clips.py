@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from sglang_omni.proto import StagePayload
 from sglang_omni.scheduling.message import OutgoingMessage, put_messages
 
-from sglang_drama3.audio.recording import Clip
+from sglang_drama3.clips.recording import Clip
 from sglang_drama3.runtime.transport import wire
 from sglang_drama3.runtime.transport.watchdog import Calls
 

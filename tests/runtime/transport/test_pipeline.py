@@ -9,7 +9,7 @@ import pytest
 import pytest_asyncio
 from sglang_omni.pipeline.mp_runner import MultiProcessPipelineRunner
 
-from sglang_drama3.audio.recording import Recording
+from sglang_drama3.clips.recording import Recording
 from sglang_drama3.codec.encoder import Encoder
 from sglang_drama3.errors import OverloadedError, RequestError
 from sglang_drama3.model.config import ModelConfig

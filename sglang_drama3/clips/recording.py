@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from sglang_drama3.audio.resampling import resample
+from sglang_drama3.clips.resampling import resample
 
 TAPS = 256  # source samples that make one at the codec's rate; the filter is silent beyond them
 _USUAL_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)

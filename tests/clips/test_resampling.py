@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import soxr
 
-from sglang_drama3.audio.resampling import resample
+from sglang_drama3.clips.resampling import resample
 
 
 @pytest.mark.parametrize("rate", [4000, 8000, 16000, 22050, 24000, 44056, 48000, 47999, 384_000])

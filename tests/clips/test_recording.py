@@ -5,7 +5,7 @@ import pytest
 import soundfile
 
 from sglang_drama3.audio.decode import decode, read_clip
-from sglang_drama3.audio.recording import Recording, kept_rates
+from sglang_drama3.clips.recording import Recording, kept_rates
 
 
 def wav(rate):

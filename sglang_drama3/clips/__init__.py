@@ -1,0 +1,1 @@
+"""A reference clip's way from its own rate to the codec's."""
