@@ -124,8 +124,14 @@ def test_attention_of_more_packets_than_programs():
     CheckedOps(27, 29).attend(qkv, torch.rand(29, 2, 8), make_table(packets, 29), cache)
 
 
+def product_of_like_rows(a, b, dtype):
+    """For the interpreter's `tl.dot`: some CPUs' BLAS rounds a row by its place in the tile."""
+    return np.einsum("ik,kj->ij", a, b, dtype=dtype)
+
+
 @pytest.mark.parametrize("start", [0, 1000])
-def test_a_clips_attention_does_not_depend_on_its_place_in_the_call(start):
+def test_a_clips_attention_does_not_depend_on_its_place_in_the_call(monkeypatch, start):
+    monkeypatch.setattr(np, "matmul", product_of_like_rows)
     attention, steps = Attention("layer", torch.rand(8), window=100), 4
     clip, qkv = Packet(np.zeros((1, 21)), start, 1, 0, 0), torch.randn(21 * steps, 3 * 16).half()
     cache = torch.randn(2, 2, 1, 192, 16).half()
