@@ -17,7 +17,7 @@ def say(message: str) -> None:
 
 def note_encoding(name: object, text: Text) -> None:
     if text.assumed:
-        say(f"note: {name} was read as {text.assumed}; if it was not saved so, set --encoding")
+        say(f"note: {name} was read as {text.reading}; if that is garbled, set --encoding")
 
 
 def progress(title: str, total: float, delay: float = 0) -> "tqdm[Any]":

@@ -51,7 +51,7 @@ def _script(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("script", help="text, Fountain, Markdown, EPUB, SRT, WebVTT or CSV; - for standard input")
     add("--format", choices=FORMATS, help="the script's, if its name does not tell")
-    add("--encoding", help="the script's, such as cp1251 (default: a guess)")
+    add("--encoding", help="the script's, such as cp1251 (default: Unicode, or else cp1252)")
     add("--dry-run", action="store_true", help="print who says what in which voice, and stop")
 
 

@@ -141,8 +141,8 @@ class VoiceFolder:
             raise VoiceFileError(str(error)) from error
         if transcript.assumed:
             logger.warning(
-                "The transcript of %s is not UTF-8, and was read as %s: %r. If that is wrong, save "
+                "The transcript of %s is not UTF-8, and was read as %s. If that is garbled, save "
                 "it as UTF-8 or set api.voices.encoding",
-                *(clip, transcript.assumed, transcript[:80]),
+                *(clip, transcript.reading),
             )
         return transcript

@@ -32,9 +32,10 @@ _MAX_MARKS = 100
 _MARK_RUN = regex.compile(rf"(?<!\p{{M}})\p{{M}}{{{_MAX_MARKS + 1}}}")
 _SAVE_AS = "save it as plain text in UTF-8"
 _SAMPLE_BYTES = 4096
-# Release 0.1 read every legacy file as Windows-1252, so another encoding must be so many times
-# likelier. By itself the library takes the `è` of a short line for Cyrillic.
-_WESTERN_ODDS, _WESTERN_ODDS_OF_A_LINE, _LINE_BYTES = 2, 6, 128
+# Western text must always be read rightly, and beside any other legacy encoding it is not: the `è`
+# of an Italian line passes for Cyrillic, and Norwegian subtitles for Chinese.
+_WESTERN = "cp1252"
+_AROUND_AN_ACCENT = re.compile(r"[^\n]{0,20}[^\x00-\x7f][^\n]{0,20}")
 
 
 class TextFileError(ValueError):
@@ -44,7 +45,7 @@ class TextFileError(ValueError):
 class Text(str):
     """`assumed` is the encoding that was guessed, or None if it was named or is UTF-8.
 
-    No guess is sure on a line or two, so whoever reads text passes `assumed` on to the user.
+    A guess can be wrong, so whoever reads text passes `assumed` on to the user.
     """
 
     assumed: str | None
@@ -53,6 +54,12 @@ class Text(str):
         self = super().__new__(cls, text)
         self.assumed = assumed
         return self
+
+    @property
+    def reading(self) -> str:
+        """The assumed encoding, with the first words in which a wrong guess would show."""
+        words = _AROUND_AN_ACCENT.search(self)
+        return f"{self.assumed} ({words[0].strip()!r})" if words else f"{self.assumed}"
 
 
 def read_text(path: Path, encoding: str | None = None, legacy: str | None = None) -> Text:
@@ -63,21 +70,22 @@ def read_text(path: Path, encoding: str | None = None, legacy: str | None = None
 
 
 def decode_text(data: bytes, encoding: str | None = None, legacy: str | None = None) -> Text:
-    """NFC text whose lines end in `\\n`, from `encoding` or else from the likeliest one.
+    """NFC text whose lines end in `\\n`, from `encoding`, or else from Unicode or Windows-1252.
 
-    `legacy` names an encoding for several texts at once, of which some may be Unicode.
+    `legacy` takes the place of Windows-1252, for several texts of which some may be Unicode.
     """
     for magic, kind in _DOCUMENTS.items():
         if data.startswith(magic):
             raise TextFileError(f"is {kind} file; {_SAVE_AS}")
-    used = codec_name(encoding) if encoding else _guess(data, len(data))
-    if legacy and used not in (*_UNICODE, "ascii") and not encoding:
+    used = codec_name(encoding) if encoding else _guess(data, len(data), _WESTERN, "ascii")
+    if legacy and used == _WESTERN and not encoding:
         used = encoding = codec_name(legacy)
     try:
         text = data.decode(used)
     except UnicodeDecodeError as error:
+        problem = "damaged" if encoding or used in _UNICODE else "neither Unicode nor"
         raise TextFileError(
-            f"is damaged {used.upper()} at byte {error.start}; name its encoding, or {_SAVE_AS}"
+            f"is {problem} {used.upper()} at byte {error.start}; name its encoding, or {_SAVE_AS}"
         ) from error
     # DOS tools end a file with Ctrl-Z.
     text = _LINE_BREAK.sub("\n", _INVISIBLE.sub("", text).rstrip("\x1a\0"))
@@ -96,7 +104,7 @@ def _line(text: str, position: int) -> int:
 
 def decode_json(data: bytes, encoding: str | None = None) -> str:
     """JSON is Unicode unless its sender names another encoding. Raises UnicodeDecodeError."""
-    used = codec_name(encoding) if encoding else _guess(data, _SAMPLE_BYTES, _UNICODE)
+    used = codec_name(encoding) if encoding else _guess(data, _SAMPLE_BYTES, "utf-8")
     return data.decode(used).removeprefix("\ufeff")
 
 
@@ -111,22 +119,17 @@ def codec_name(encoding: str) -> str:
     raise TextFileError(f"cannot be read as {encoding[:40]!a}; name an encoding such as cp1252")
 
 
-def _guess(data: bytes, sample_bytes: int, among: tuple[str, ...] | None = None) -> str:
+def _guess(data: bytes, sample_bytes: int, default: str, *others: str) -> str:
     import chardet
 
-    odds = _WESTERN_ODDS_OF_A_LINE if len(data) < _LINE_BYTES else _WESTERN_ODDS
-    guesses = chardet.detect_all(
+    guess = chardet.detect(
         data,
-        ignore_threshold=True,
-        encoding_era=chardet.EncodingEra.MODERN_WEB,
         max_bytes=max(sample_bytes, 1),
         compat_names=False,
-        prefer_superset=False,
-        include_encodings=among,
-        no_match_encoding="utf-8",
+        include_encodings=(*_UNICODE, default, *others),
+        no_match_encoding=default,
     )
-    best = max(guesses, key=lambda one: one["confidence"] * odds ** (one["encoding"] == "cp1252"))
-    return best["encoding"] or "utf-8"  # None is its word for bytes that look like no text
+    return guess["encoding"] or default  # None is its word for bytes that look like no text
 
 
 def read_transcript(clip: Path, encoding: str | None = None, legacy: str | None = None) -> Text:

@@ -143,11 +143,11 @@ def test_a_form_takes_numbers_as_a_shell_writes_them(front, play):
 
 def test_a_transcript_in_another_encoding_is_read_and_told(front, play):
     play("#" * 7)
-    words = "Он придёт в пятницу, а не в понедельник, как мы думали раньше."
-    files = {"prefix_audio": sound_file(), "transcript": words.encode("cp1251")}
+    words = "Il viendra vendredi, et non lundi, comme on l’avait d’abord pensé à l’hôtel."
+    files = {"prefix_audio": sound_file(), "transcript": words.encode("cp1252")}
     reply = front.client.post(INFILL, data={"format": "pcm", "seed": ""}, files=files)
     assert outcome(front.client, reply)["chunks"][0]["text"] == words
-    assert reply.headers["x-assumed-encoding"].startswith("transcript=")
+    assert reply.headers["x-assumed-encoding"] == "transcript=cp1252"
 
 
 def test_the_new_span_is_capped_and_guarded(front, play):

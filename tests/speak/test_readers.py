@@ -436,10 +436,9 @@ def test_ways_of_typing(read, suffix, old, new):
 
 
 def test_a_guessed_encoding_is_named_and_can_be_set(read):
-    words = "Завтра утром мы поедем на старую мельницу."
-    screenplay = read(words.encode("cp1251"), "txt")
-    assert said(screenplay) == [("narrator", words)]
-    assert "read as cp1251" in screenplay.notes[0]
+    screenplay = read("Non è vero.".encode("cp1252"), "txt")
+    assert said(screenplay) == [("narrator", "Non è vero.")]
+    assert "read as cp1252 ('Non è vero.')" in screenplay.notes[0]
     screenplay = read("Işık ağır.".encode("cp1254"), "txt", encoding="cp1254")
     assert (said(screenplay), screenplay.notes) == ([("narrator", "Işık ağır.")], [])
 

@@ -22,9 +22,16 @@ WESTERN = [
     "She was naïve to trust him with the keys.",
     "Això és molt fàcil.",
     "Introduïu una hora vàlida.",
+    "Ai nuk është në shtëpi, por do të vijë nesër në mëngjes.",
+    "1\n00:00:01,000 --> 00:00:02,500\nMañá\n\n2\n00:00:03,000 --> 00:00:04,500\nOK\n",
+    # Too short to look like any language.
+    "…",
+    "üç",
+    "20 €",
 ]
-UNSURE = [("cp1254", "Bu bir kitap değil."), ("cp1250", "Dobar dan, kako ste večeras?")]
 LEGACY = [
+    ("cp1254", "Bu bir kitap değil."),
+    ("cp1250", "Dobar dan, kako ste večeras?"),
     ("cp1251", "Мы уйдём на рассвете, пока все спят."),
     ("koi8-r", "Мы уйдём на рассвете, пока все спят."),
     ("cp1254", "Bugün hava çok güzel, dışarı çıkalım."),
@@ -37,23 +44,40 @@ LEGACY = [
     ("cp1255", "שלום, מה שלומך היום?"),
     ("cp1256", "مرحبا، كيف حالك اليوم؟"),
     ("cp932", "今日はいい天気ですね。"),
+    ("cp932", "ご利用ありがとうございました！"),
     ("gb18030", "今天天气很好，我们去公园吧。"),
     ("cp949", "안녕하세요, 반갑습니다."),
 ]
 
 
-@pytest.mark.parametrize(("encoding", "line"), [("cp1252", line) for line in WESTERN] + LEGACY)
-def test_a_legacy_line_is_read_rightly_and_its_encoding_is_told(encoding, line):
-    text = decode_text(line.encode(encoding))
-    assert text == line == line.encode(encoding).decode(text.assumed)
+@pytest.mark.parametrize("line", WESTERN)
+def test_a_western_line_is_read_rightly_and_its_encoding_is_told(line):
+    text = decode_text(line.encode("cp1252"))
+    assert (text, text.assumed) == (line, "cp1252")
 
 
-@pytest.mark.parametrize(("encoding", "line"), UNSURE)
-def test_an_unsure_guess_is_told_and_can_be_overruled(encoding, line):
+@QUICK
+@given(st.text("aeinst ,.1\nàèéëïñöüßœ€’…", min_size=1))
+def test_western_text_is_never_taken_for_another_script(words):
+    line = f"é {words}."  # a lone accent, so that the bytes cannot be UTF-8 by chance
+    assert decode_text(line.encode("cp1252")) == line
+
+
+@pytest.mark.parametrize(("encoding", "line"), LEGACY)
+def test_another_legacy_encoding_never_passes_silently_and_can_be_named(encoding, line):
     data = line.encode(encoding)
-    guessed = decode_text(data)
-    assert guessed == data.decode(guessed.assumed)
+    if "\ufffd" in data.decode("cp1252", "replace"):
+        with pytest.raises(TextFileError, match=r"neither Unicode nor CP1252 .* name its encoding"):
+            decode_text(data)
+    else:
+        guessed = decode_text(data)
+        assert (guessed, guessed.assumed) == (data.decode("cp1252"), "cp1252")
     assert decode_text(data, encoding) == decode_text(data, legacy=encoding) == line
+
+
+def test_a_wrong_guess_shows_in_what_the_user_is_told():
+    script = "Act one\n" * 50 + "ANNA: Привет!\nBEN: Hi."
+    assert decode_text(script.encode("cp1251")).reading == "cp1252 ('ANNA: Ïðèâåò!')"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])

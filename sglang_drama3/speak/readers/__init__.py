@@ -61,6 +61,6 @@ def _read(
         screenplay = checked(reader.read(text, cast, prose), cast)
     if decoded.assumed:
         screenplay.notes.append(
-            f"the script was read as {decoded.assumed}; if --dry-run garbles it, set --encoding"
+            f"the script was read as {decoded.reading}; if that is garbled, set --encoding"
         )
     return screenplay

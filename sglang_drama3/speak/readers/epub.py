@@ -73,7 +73,7 @@ def read(data: bytes, encoding: str | None, cast: Collection[str]) -> Screenplay
         except TextFileError as error:
             raise SpeakError(f"{name} {error}. A book with DRM cannot be read") from error
         if text.assumed:
-            screenplay.notes.append(f"{name} was read as {text.assumed}; if not, set --encoding")
+            screenplay.notes.append(f"{name} was read as {text.reading}; if not, set --encoding")
         entries = reversed(contents.get(posixpath.basename(name), []))
         parser.read(text, {at: title for path, at, title in entries if _same_file(path, name)})
     # A book's own colons are not names, unless the caller expects some.

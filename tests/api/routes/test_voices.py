@@ -117,8 +117,9 @@ def test_the_caller_is_told_of_a_guessed_encoding(scripted, filename, words, enc
         return reply
 
     guessed, named = send(name="Zoë"), send(name="Zoë", encoding=encoding)
-    assert guessed["ref_text"] == named["ref_text"] == words
-    assert guessed["assumed_encodings"] == {"ref_text": encoding} and encoding in guessed["warning"]
+    assert guessed["ref_text"] == words.encode(encoding).decode("cp1252")
+    assert guessed["assumed_encodings"] == {"ref_text": "cp1252"} and "cp1252" in guessed["warning"]
+    assert named["ref_text"] == words
     assert not {"assumed_encodings", "warning"} & named.keys()
 
 
