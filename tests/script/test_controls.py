@@ -1,7 +1,9 @@
 """Each control's layout, read from the tokens of the prompts that reach the backend."""
 
+import asyncio
 import json
 import re
+from contextlib import aclosing
 from dataclasses import replace
 
 import httpx
@@ -258,6 +260,22 @@ def test_parallel_chunks_count_against_max_requests(speak, front):
         assert speak(LONG, parallel_chunks=3).status_code == 503
         assert speak(LONG, parallel_chunks=2).status_code == 200
         assert speak(LINE, parallel_chunks=30).status_code == 200
+
+
+def test_a_batch_does_not_crowd_out_its_own_items(front, play, monkeypatch):
+    """Together they would take 48 places of 40."""
+    generate = play("#" * 20).generate
+
+    async def slowly(*request):
+        await asyncio.sleep(0.1)
+        async with aclosing(generate(*request)) as packets:
+            async for packet in packets:
+                yield packet
+
+    monkeypatch.setattr(front.backend, "generate", slowly)
+    batch = {"voice": "anna", "parallel_chunks": 12, "items": [{"input": LONG * 5}] * 4}
+    reply = front.client.post(f"{SPEECH}/batch", json=batch | {"response_format": "pcm"}).json()
+    assert [result.get("error") for result in reply["results"]] == [None] * 4
 
 
 @pytest.mark.parametrize("parallel_chunks", [1, 4])

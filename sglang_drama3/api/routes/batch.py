@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -43,6 +43,26 @@ class _Item:
         self.result |= {"status": "error", "error": Failure.of(error).detail()}
 
 
+class _Room:
+    """The places that a batch has for parallel chunks. Its items wait for each other's."""
+
+    def __init__(self, places: int) -> None:
+        self._places, self._taken = places, 0
+        self._freed = asyncio.Event()
+
+    @asynccontextmanager
+    async def take(self, places: int) -> AsyncIterator[None]:
+        while places and self._taken and self._taken + places > self._places:
+            self._freed.clear()
+            await self._freed.wait()
+        self._taken += places
+        try:
+            yield
+        finally:
+            self._taken -= places
+            self._freed.set()
+
+
 def add_routes(app: FastAPI, service: Service) -> None:
     @app.post("/v1/audio/speech/batch", **schema.BATCH)
     async def batch() -> Response:
@@ -61,6 +81,7 @@ async def _speak(service: Service, scope: Scope, receive: Receive, send: Send) -
     with service.hold(len(entries), lane), ExitStack() as held:
         items = [_Item(index, {"index": index}) for index in range(len(entries))]
         ignored: set[str] = set()
+        room = _Room(service.settings.max_requests - len(entries))
         async with until_disconnect(receive):
             async with asyncio.TaskGroup() as group:
                 # One at a time, so that a clip which the items share is decoded once.
@@ -73,7 +94,7 @@ async def _speak(service: Service, scope: Scope, receive: Receive, send: Send) -
                         continue
                     ignored.update(order.ignored)
                     file = held.enter_context(closing(FileEncoder(order.output)))
-                    group.create_task(_record(service, item, order, file, since))
+                    group.create_task(_record(service, room, item, order, file, since))
             reply = Reply(scope, send, {"content-type": "application/json"})
             if ignored:
                 reply.headers["x-ignored-fields"] = ", ".join(sorted(ignored))
@@ -119,11 +140,12 @@ async def _order(service: Service, defaults: dict[str, Any], entry: Any) -> Orde
 
 
 async def _record(
-    service: Service, item: _Item, order: Order, file: FileEncoder, since: float
+    service: Service, room: _Room, item: _Item, order: Order, file: FileEncoder, since: float
 ) -> None:
     item.result["id"] = speech_id = new_speech_id()
     try:
-        await service.play(speech_id, order.performance, order.output, file.write, since, False)
+        async with room.take(order.performance.slots - 1):
+            await service.play(speech_id, order.performance, order.output, file.write, since, False)
         await file.finish()
     except Exception as error:
         item.fail(error)
