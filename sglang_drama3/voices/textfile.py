@@ -129,7 +129,7 @@ def _guess(data: bytes, sample_bytes: int, default: str, *others: str) -> str:
         include_encodings=(*_UNICODE, default, *others),
         no_match_encoding=default,
     )
-    return guess["encoding"] or default  # None is its word for bytes that look like no text
+    return guess["encoding"] or "utf-8"  # None is its word for bytes that look like no text
 
 
 def read_transcript(clip: Path, encoding: str | None = None, legacy: str | None = None) -> Text:

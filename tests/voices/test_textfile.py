@@ -15,6 +15,7 @@ WESTERN = [
     "¡Qué sorpresa!",
     "He said, “Don’t go…”",
     "Zoë",
+    "OTTO: Schön, dich zu sehen.",  # opens as a font file does
     # So few accents that the library would rather take a neighbour of Windows-1252.
     "Non è vero.",
     "Lui è già partito, però tornerà lunedì.",
@@ -99,7 +100,9 @@ def test_what_is_no_encoding_is_refused(name):
         decode_text(b"Hello.", name)
 
 
-@pytest.mark.parametrize("line", ["+AGE-", "C++ ~{x~}", "<meta charset=latin1> café", "a", ""])
+@pytest.mark.parametrize(
+    "line", ["+AGE-", "C++ ~{x~}", "<meta charset=latin1> café", "GIF89a, déjà vu", "a", ""]
+)
 def test_utf_8_that_looks_like_something_else_is_utf_8(line):
     text = decode_text(line.encode())
     assert (text, text.assumed) == (line, None)
