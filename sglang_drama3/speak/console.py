@@ -15,9 +15,13 @@ def say(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
 
 
+def encoding_note(name: object, text: Text) -> str:
+    return f"{name} was read as {text.reading}; if that is garbled, set --encoding"
+
+
 def note_encoding(name: object, text: Text) -> None:
     if text.assumed:
-        say(f"note: {name} was read as {text.reading}; if that is garbled, set --encoding")
+        say(f"note: {encoding_note(name, text)}")
 
 
 def progress(title: str, total: float, delay: float = 0) -> "tqdm[Any]":

@@ -143,6 +143,7 @@ class VoiceFolder:
             logger.warning(
                 "The transcript of %s is not UTF-8, and was read as %s. If that is garbled, save "
                 "it as UTF-8 or set api.voices.encoding",
-                *(clip, transcript.reading),
+                clip,
+                transcript.reading,
             )
         return transcript

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 
+from sglang_drama3.speak.console import encoding_note
 from sglang_drama3.speak.screenplay import checked, read_screenplay
 from sglang_drama3.speak.work import Screenplay, SpeakError
 from sglang_drama3.voices.textfile import TextFileError, decode_text
@@ -60,7 +61,5 @@ def _read(
         reader = importlib.import_module(f"{__name__}.{_MODULES.get(kind, kind)}")
         screenplay = checked(reader.read(text, cast, prose), cast)
     if decoded.assumed:
-        screenplay.notes.append(
-            f"the script was read as {decoded.reading}; if that is garbled, set --encoding"
-        )
+        screenplay.notes.append(encoding_note("the script", decoded))
     return screenplay

@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 
 from fast_ebook import epub
 
+from sglang_drama3.speak.console import encoding_note
 from sglang_drama3.speak.screenplay import TextLine, read_lines
 from sglang_drama3.speak.work import NARRATOR, Screenplay, SpeakError, one_line
 from sglang_drama3.voices.textfile import TextFileError, decode_text
@@ -73,7 +74,7 @@ def read(data: bytes, encoding: str | None, cast: Collection[str]) -> Screenplay
         except TextFileError as error:
             raise SpeakError(f"{name} {error}. A book with DRM cannot be read") from error
         if text.assumed:
-            screenplay.notes.append(f"{name} was read as {text.reading}; if not, set --encoding")
+            screenplay.notes.append(encoding_note(name, text))
         entries = reversed(contents.get(posixpath.basename(name), []))
         parser.read(text, {at: title for path, at, title in entries if _same_file(path, name)})
     # A book's own colons are not names, unless the caller expects some.
