@@ -40,7 +40,7 @@ class Tile(NamedTuple):
     registers: int = 0  # a cap for each thread, so that more programs share a multiprocessor
 
     @property
-    def options(self) -> dict[str, int]:
+    def options(self) -> dict[str, Any]:
         cap = {"maxnreg": self.registers} if self.registers else {}
         return {"num_warps": self.warps, "num_stages": self.stages, **cap}
 
@@ -97,6 +97,7 @@ UNITS = {
         UnitTile(Tile(128, 32, 32, 4, 4), 3),
         UnitTile(Tile(128, 32, 32, 8, 5, registers=128), 3),
         UnitTile(Tile(64, 32, 32, 4, 4, registers=128), 2),
+        UnitTile(Tile(256, 32, 32, 4, 4), 3),
         UnitTile(Tile(256, 32, 32, 8, 6), 3),
     ),
     128: (UnitTile(Tile(64, 64, 64, 4, 3), 2), UnitTile(Tile(128, 32, 64, 4, 3), 3)),
