@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from cuda.bindings import driver
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 # Triton's interpreter has neither dependent launch nor inline assembly.
@@ -22,17 +23,40 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _COLLECTING_BREAKS_PARSING = sys.version_info < (3, 11, 8)
 
 _HOPPER_SHARED_MEMORY = 232_448
+_ONE_ROW_SHARED_MEMORY = 32 << 10
 
 _compiled: ContextVar[list[Any] | None] = ContextVar("compiled", default=None)
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **meta: Any) -> None:
-    """The kernel may start before the previous one ends: see `wait`."""
-    compiled = _compiled.get()
-    if compiled is None:
-        kernel[grid](*args, launch_pdl=True, **meta)
-    else:
-        compiled.append(kernel.warmup(*args, grid=grid, launch_pdl=True, **meta))
+def launch(
+    kernel: Any, grid: tuple[int, ...], *args: Any, one_row: bool = False, **meta: Any
+) -> None:
+    """The kernel may start before the previous one ends: see `wait`.
+
+    Every kernel of a one-row step must say so with `one_row`: see `_ask_for_one_split`.
+    """
+    warm_up = partial(kernel.warmup, *args, grid=grid, launch_pdl=True, **meta)
+    if (compiled := _compiled.get()) is not None:
+        compiled.append(warm_up())
+        return
+    if one_row and not INTERPRETED.value:
+        _ask_for_one_split(warm_up())
+    kernel[grid](*args, launch_pdl=True, **meta)
+
+
+def _ask_for_one_split(compiled: Any) -> None:
+    """A multiprocessor splits its memory into shared memory and L1 cache, and changes the split
+    only when it is empty. One row's kernels wait on it together, so all ask for the same split,
+    with most for the cache. A kernel that needs more shared memory still gets it.
+    """
+    compiled._init_handles()
+    (status,) = driver.cuFuncSetAttribute(
+        driver.CUfunction(compiled.function),
+        driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+        100 * _ONE_ROW_SHARED_MEMORY // shared_memory(),
+    )
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"cannot set the shared memory of {compiled.name}: {status.name}")
 
 
 @triton.jit

@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from itertools import islice
 from unittest import mock
 
 import pytest
@@ -94,6 +95,17 @@ def test_dense_products_use_the_matrix_units_and_spill_nothing(kernels, capabili
     for kernel in dense:
         assert re.search(BFLOAT16_PRODUCT[capability], kernel.asm["ptx"]), describe(kernel)
         assert resources(kernel).spilled == 0, describe(kernel)
+
+
+def test_every_kernel_of_one_row_asks_for_the_same_split_of_memory():
+    one_row, two_rows = islice(served_steps(torch.bfloat16), 2)
+    with mock.patch("drama3_kernels.launch._ask_for_one_split") as ask, compiled_for(90) as made:
+        one_row()
+        assert {call.args[0].hash for call in ask.call_args_list} == {each.hash for each in made}
+        assert callable(made[0]._init_handles)
+        ask.reset_mock()
+        two_rows()
+    ask.assert_not_called()
 
 
 @pytest.mark.exhaustive

@@ -9,7 +9,7 @@ import pytest
 
 from tests.servers import ROOT
 
-FILES = ("test_operations.py", "test_fused_sampler.py", "test_flashinfer.py")
+FILES = ("test_operations.py", "test_one_row.py", "test_fused_sampler.py", "test_flashinfer.py")
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """The encoder's attention: long packets, whose keys and values go through their rings."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -109,7 +111,12 @@ def attend_clips(layer: Attention, qkv: Tensor, table: Tensor, cache: Tensor) ->
     _, _, heads, capacity, head_dim = cache.shape
     height, steps = len(qkv), len(qkv) // len(table)
     queries, out = (qkv.new_empty(height, heads * head_dim) for _ in range(2))
-    sizes = {"HEADS": heads, "HEAD_DIM": head_dim, "CAPACITY": capacity, "FIELDS": table.shape[1]}
+    sizes: dict[str, Any] = {
+        "HEADS": heads,
+        "HEAD_DIM": head_dim,
+        "CAPACITY": capacity,
+        "FIELDS": table.shape[1],
+    }
     launch(
         codec_rotate, (height,), qkv, layer.frequencies, table, cache, queries, steps, **sizes,
         BLOCK_H=block(heads), BLOCK_P=block(head_dim // 2), num_warps=2,

@@ -42,10 +42,10 @@ def attention(qkv: Tensor, weights: AttentionWeights, cache: Tensor, batch: Batc
     launch(
         attend_past, (kv_heads, tile.splits, outputs), *decoding, *table, *rotation,
         int(batch.has_prefills), *sizes, max(group, _MIN_DOT_ROWS), tile.rows, tile.splits,
-        **tile.options,
+        one_row=rows == 1, **tile.options,
     )  # fmt: skip
     launch(
         merge_and_store, (heads, outputs), out, *decoding, batch.pages, *rotation, *sizes,
-        tile.rows, tile.splits, num_warps=2,
+        tile.rows, tile.splits, one_row=rows == 1, num_warps=2,
     )  # fmt: skip
     return out

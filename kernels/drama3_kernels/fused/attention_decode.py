@@ -5,7 +5,7 @@ import triton.language as tl
 
 from drama3_kernels.fused.attention_parts import LOG2_E, load_past, load_rotated, rotation
 from drama3_kernels.fused.columns import SLOT_PAGES
-from drama3_kernels.fused.primitives import dot, prefetch
+from drama3_kernels.fused.primitives import dot
 from drama3_kernels.launch import hand_over_unless, release, wait, wait_once
 
 
@@ -42,9 +42,6 @@ def attend_past(
         cache += kv_head * 2 * DIM
         key = start + tl.arange(0, KEYS)
         keys, values = load_past(cache, pages, key, end, KV_HEADS, DIM)
-        if start + KEYS < end:
-            page = tl.load(pages + key + KEYS, key + KEYS < end, 0).to(tl.int64)
-            prefetch(cache + page * (KV_HEADS * 2 * DIM), tl.where(key + KEYS < end, 4 * DIM, 0))
         member, channel = tl.arange(0, BLOCK), tl.arange(0, DIM)[None, :]
         own, other = rotation(q_gain, rope, position, channel, HALF)
         head = kv_head * GROUP + tl.minimum(member, GROUP - 1)

@@ -36,7 +36,8 @@ def deltanet(u: Tensor, weights: DeltaNetWeights, state: DeltaNetState, batch: B
     launch(
         deltanet_decode, (heads, outputs), out, u, memories, *state, batch.decode_slots,
         batch.positions, weights.conv, weights.decay_rate, weights.dt_bias, *weights.norm,
-        int(batch.has_prefills), *sizes, tile.outputs, len(u) == 1, tile.depth > 0, **tile.options,
+        int(batch.has_prefills), *sizes, tile.outputs, len(u) == 1, tile.depth > 0,
+        one_row=len(u) == 1, **tile.options,
     )  # fmt: skip
 
     if batch.has_prefills:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from drama3_kernels.fused.deltanet_parts import DEFERRED, KEPT, L2_EPS, log_decay, part_start
-from drama3_kernels.fused.primitives import computed_once, dot, prefetch, sigmoid, silu
+from drama3_kernels.fused.primitives import computed_once, dot, sigmoid, silu
 from drama3_kernels.launch import hand_over_unless, release, wait_once
 
 
@@ -86,7 +86,6 @@ def deltanet_decode(
         k_at = part_start(1, head, KEY_HEADS, HEADS, DIM) + lane
         v_at = part_start(2, head, KEY_HEADS, HEADS, DIM) + lane
         if not AHEAD:
-            prefetch(memory + tl.arange(0, 1), DIM * DIM * dtype.primitive_bitwidth // 8)
             hand_over_unless(beside)
             new = _load_new(u, q_at, k_at, v_at, head, HEADS, DIM, GATES)
         entry = tl.arange(0, 2 * DEFERRED)  # `tl.dot` is at least 16 deep

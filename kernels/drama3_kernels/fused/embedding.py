@@ -87,7 +87,8 @@ def embed(batch: Batch, tables: Embeddings) -> Stream:
     launch(
         _embed, (len(out),), out, tables.tokens, tables.codes, batch.rows, batch.decode_slots,
         batch.positions, batch.pages, batch.slot_table, batch.slot_table.stride(0),
-        len(batch.decode_slots), *_sizes(tables), width, block(width), num_warps=WARPS,
+        len(batch.decode_slots), *_sizes(tables), width, block(width), one_row=len(out) == 1,
+        num_warps=WARPS,
     )  # fmt: skip
     return Stream(out)
 
@@ -107,6 +108,6 @@ def tower_input(
         _tower_input, (rows,), out, final.gain, hidden.gain, label_norm.gain, final.eps,
         hidden.eps, label_norm.eps, label_table, tables.codes, batch.rows, batch.labels,
         batch.decode_slots, batch.slot_table, batch.slot_table.stride(0), len(batch.decode_slots),
-        *_sizes(tables), rows == 1, **stream_arguments(stream),
+        *_sizes(tables), rows == 1, one_row=rows == 1, **stream_arguments(stream),
     )  # fmt: skip
     return out

@@ -10,7 +10,7 @@ from drama3_kernels.fused import tiles
 from drama3_kernels.fused.primitives import dot, prefetch, silu
 from drama3_kernels.launch import blocks, hand_over, is_compiling, launch
 
-_PREFETCH_BYTES = 8 << 20  # of weights, fetched into L2 while the short kernel before runs
+_PREFETCH_BYTES = 4 << 20  # of weights, fetched into L2 while the short kernel before runs
 _GATED_BLOCK = 1024
 
 

@@ -7,14 +7,18 @@ from torch import Tensor
 
 from drama3_kernels.fused import tiles
 from drama3_kernels.fused.primitives import silu, spread_like
+from drama3_kernels.fused.row_products import row_sums, run_products, widen
 from drama3_kernels.launch import block, blocks, launch, release, wait
 from drama3_kernels.operands import Norm
+
+_RUN = tl.constexpr(8)  # weights that a thread loads at once
 
 
 @triton.jit(do_not_specialize_on_alignment=["label"])
 def _matvec(
     x, weight, out, gain, second_gain, addends, label, eps, second_eps, outputs,
     INPUTS: tl.constexpr, GATED: tl.constexpr, OUTPUTS: tl.constexpr, BLOCK: tl.constexpr,
+    THREADS: tl.constexpr,
 ):  # fmt: skip
     release()
     output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
@@ -27,7 +31,7 @@ def _matvec(
     if second_gain is not None:
         second_gains = tl.load(second_gain + column, inside, 0.0)
     wait()
-    values = spread_like(tl.load(x + column, inside, 0.0), weight + column).to(tl.float32)
+    values = widen(spread_like(tl.load(x + column, inside, 0.0), weight + column))
     if addends is not None:
         first = 0 if label is None else tl.load(label) * outputs
         addend = tl.load(addends + first + output, output < outputs)
@@ -39,7 +43,8 @@ def _matvec(
     if second_gain is not None:
         scale *= tl.rsqrt(tl.sum(values * values) * scale * scale / INPUTS + second_eps)
         values *= second_gains
-    result = tl.sum(weights.to(tl.float32) * values, 1) * scale
+    runs = tl.reshape(values, (1, BLOCK // _RUN, _RUN))
+    result = row_sums(run_products(widen(weights), runs), THREADS) * scale
     if addends is not None:
         result += addend
     if GATED:
@@ -66,6 +71,7 @@ def matvec(
     (gain, eps), (second_gain, second_eps) = (*norms, (None, 0.0), (None, 0.0))[:2]
     launch(
         _matvec, (blocks(outputs, tile.outputs),), x, weight, out, gain, second_gain, addends,
-        label, eps, second_eps, outputs, inputs, gated, tile.outputs, block(inputs), **tile.options,
+        label, eps, second_eps, outputs, inputs, gated, tile.outputs, block(inputs),
+        tile.threads, one_row=True, **tile.options,
     )  # fmt: skip
     return out

@@ -145,5 +145,5 @@ def sample(logits: Tensor, batch: Batch, codebook: int, vocabulary: Vocabulary) 
         batch.positions, batch.labels, batch.sampled, batch.slot_table, batch.slot_table.stride(0),
         codebook, codebook == 0, vocabulary.eos, vocabulary.semantic_start, vocabulary.codes,
         batch.labels.shape[1], parts, columns, block(columns), len(batch.rows) == 1,
-        num_warps=16 if columns > 2048 else 4,
+        one_row=len(batch.rows) == 1, num_warps=16 if columns > 2048 else 4,
     )  # fmt: skip

@@ -1,7 +1,7 @@
 """The tiles that each kernel may take: a default by rule, and the others that tuning tries."""
 
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,7 +32,11 @@ class Tile(NamedTuple):
     stages: int = 1
 
     @property
-    def options(self) -> dict[str, int]:
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @property
+    def options(self) -> dict[str, Any]:
         return {"num_warps": self.warps, "num_stages": self.stages}
 
 
@@ -43,7 +47,7 @@ def candidates(problem: Problem) -> list[Tile]:
     """Each fits the card's shared memory. The first is the default."""
     kind, outputs, inputs, rows = problem
     if kind.startswith("row_"):
-        sizes = [(16384, 4), (8192, 4), (8192, 2), (16384, 8), (32768, 8), (32768, 4)]
+        sizes = [(16384, 8), (16384, 4), (8192, 4), (8192, 2), (32768, 8), (32768, 4)]
         tiles = [Tile(min(32, max(2, n // block(inputs))), warps=warps) for n, warps in sizes]
     elif kind == "moe":
         blackwell = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 10
@@ -84,7 +88,7 @@ def _attention_tiles(decode: bool, dim: int, rows: int) -> list[Tile]:
     if decode:
         # Never fewer splits than this, or one long sequence would hold up the step.
         least = 16 if rows <= 4 else 8 if rows <= 16 else 4 if rows <= 64 else 2
-        shapes = [(32, 2, 4, 1), (32, 1, 4, 2), (64, 1, 4, 1), (16, 1, 2, 3), (32, 1, 4, 1)]
+        shapes = [(32, 2, 4, 1), (32, 1, 4, 3), (64, 1, 4, 1), (16, 1, 2, 3), (32, 1, 4, 1)]
         shapes = shapes if rows <= 16 else [*shapes[1:], shapes[0]]
         tiles = [Tile(0, n, 0, least * more, warps, stages) for n, more, warps, stages in shapes]
     else:

@@ -12,11 +12,12 @@ program of the kernel before it has started.
 import triton
 import triton.language as tl
 
-from drama3_kernels.fused.primitives import FP8_BLOCK, dot, quantize, silu
+from drama3_kernels.fused.primitives import FP8_BLOCK, dot, prefetch, quantize, silu
 from drama3_kernels.launch import hand_over, release, wait_once
 
 _NARROWEST = tl.constexpr(16)
 _WIDTHS = tl.constexpr(3)  # of tiles, each half the one before
+_PREFETCHED = tl.constexpr(64)  # experts: about as many as run at once
 
 
 @triton.jit
@@ -73,7 +74,7 @@ def _up_tile(
 
 @triton.jit(do_not_specialize=["rows"])
 def experts_up(
-    x, x_scales, weight_tiles, weight_scales, out, out_scales, counts, members, rows,
+    x, x_scales, weight_tiles, weight, weight_scales, out, out_scales, counts, members, rows,
     WIDTH: tl.constexpr, INNER: tl.constexpr, EXPERTS: tl.constexpr, BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ):  # fmt: skip
@@ -81,9 +82,13 @@ def experts_up(
 
     It then adds the job's rows to `counts[EXPERTS + expert]`.
     """
-    part = tl.program_id(0)
+    part, job = tl.program_id(0), tl.program_id(1)
+    if job < min(_PREFETCHED, EXPERTS):
+        # Memory idles until the routing is known, so fetch the first blocks of the first experts.
+        weight_rows = (2 * job + tl.arange(0, 2)) * INNER + part * FP8_BLOCK
+        prefetch(weight + weight_rows * WIDTH, FP8_BLOCK * FP8_BLOCK)
     hand_over(False)
-    expert, _, first, count = _find_job(counts, tl.program_id(1), EXPERTS, BLOCK, ROWS)
+    expert, _, first, count = _find_job(counts, job, EXPERTS, BLOCK, ROWS)
     if count > 0:
         block = expert * 2 * (INNER // FP8_BLOCK) + part
         weight_scales += block * (WIDTH // FP8_BLOCK)

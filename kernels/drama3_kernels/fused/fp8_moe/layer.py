@@ -62,8 +62,9 @@ def moe(stream: Stream, norm: Norm, weights: MoeWeights, batch: Batch) -> Stream
     up = in_blocks(weights.up).flatten(0, 1)
     launch(
         experts_up, (inner // FP8_BLOCK, most_jobs(tile)), x_fp8, x_scales,
-        TensorDescriptor.from_tensor(up, [1, 1, FP8_BLOCK, FP8_BLOCK]), weights.up_scale, *middle,
-        *lists, rows, width, inner, experts, block(experts), tile.rows, **tile.options,
+        TensorDescriptor.from_tensor(up, [1, 1, FP8_BLOCK, FP8_BLOCK]), weights.up,
+        weights.up_scale, *middle, *lists, rows, width, inner, experts, block(experts), tile.rows,
+        **tile.options,
     )  # fmt: skip
 
     tile = tiles.pick("experts_down", width, inner, rows)
@@ -89,12 +90,13 @@ def _one_row(residual: Tensor, norm: Norm, weights: MoeWeights) -> Stream:
     launch(
         row_up, (inner // tile.outputs, top_k), residual, norm.gain, norm.eps, front,
         weights.up, weights.up_scale, middle, *sizes, tile.outputs,
-        block(width), fine, *in_blocks(weights.up).stride()[2:4], **tile.options,
+        block(width), fine, *in_blocks(weights.up).stride()[2:4], tile.threads, one_row=True,
+        **tile.options,
     )  # fmt: skip
     tile = tiles.pick("row_down", width, top_k * inner, 1)
     launch(
         row_down, (width // tile.outputs,), residual, middle, front, weights.down,
         weights.down_scale, weights.shared_down, out, *sizes, top_k, block(top_k), tile.outputs,
-        block(inner), block(shared), fine, **tile.options,
+        block(inner), block(shared), fine, tile.threads, one_row=True, **tile.options,
     )  # fmt: skip
     return Stream(out)

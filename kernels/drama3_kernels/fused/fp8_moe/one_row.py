@@ -5,7 +5,8 @@ import triton.language as tl
 
 from drama3_kernels.fused.fp8_moe.routing import expert_keys, logit_of
 from drama3_kernels.fused.primitives import FP8_BLOCK, silu, spread_like
-from drama3_kernels.launch import INTERPRETED, release, wait
+from drama3_kernels.fused.row_products import row_sums, run_products
+from drama3_kernels.launch import release, wait
 
 _WARP = tl.constexpr(32)
 _RUN = tl.constexpr(16)  # weights that a thread loads at once
@@ -40,45 +41,12 @@ def _in_runs(x, dtype: tl.constexpr):
 
 
 @triton.jit
-def _halves(x):
-    halves = tl.reshape(x, (x.shape[0], x.shape[1], 2, x.shape[2] // 2))
-    return tl.split(tl.permute(halves, (0, 1, 3, 2)))
-
-
-@triton.jit
-def _pairs(x):
-    """Runs of 16 as eight tensors of neighbours, which each thread already holds."""
-    parts = (x,)
-    for _ in tl.static_range(3):
-        halves = ()
-        for index in tl.static_range(len(parts)):
-            halves += _halves(parts[index])
-        parts = halves
-    return parts
-
-
-@triton.jit
-def _multiply_add(a, b, c):
-    if a.dtype == tl.float16 and not INTERPRETED:  # LLVM would pair the halves badly
-        return tl.inline_asm_elementwise(
-            "fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.float16, True, 2
-        )
-    else:
-        return a * b + c
-
-
-@triton.jit
 def _product(weights, runs, scales):
-    """Each row of FP8 weights times the runs. Eight products add up in the runs' type.
+    """Each run of FP8 weights times a run of inputs. Eight products add up in the inputs' type.
 
     Float16 takes a third of float32's instructions, and 8 * 8 * 448 is within its range.
     """
-    weights = tl.reshape(weights, (weights.shape[0], runs.shape[1], _RUN)).to(runs.dtype)
-    left, right = _pairs(weights), _pairs(runs)
-    sums = tl.zeros_like(left[0])
-    for index in tl.static_range(len(left)):
-        sums = _multiply_add(left[index], right[index], sums)
-    return tl.sum(tl.sum(sums.to(tl.float32), 2) * scales, 1)
+    return run_products(weights.to(runs.dtype), runs) * scales
 
 
 @triton.jit
@@ -86,7 +54,7 @@ def row_up(
     residual, gain, eps, front, weight, weight_scales, out,
     WIDTH: tl.constexpr, INNER: tl.constexpr, SHARED: tl.constexpr, EXPERTS: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr, OUTPUTS: tl.constexpr, BLOCK: tl.constexpr, FINE: tl.constexpr,
-    STEP_STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr,
+    STEP_STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr, THREADS: tl.constexpr,
 ):  # fmt: skip
     """Program (n, rank) makes OUTPUTS values of `silu(gate) * up` for the expert of that rank."""
     STEPS: tl.constexpr = WIDTH // FP8_BLOCK
@@ -115,6 +83,8 @@ def row_up(
     scales *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
     up = _product(up_weights, runs, scales * up_scales)
     gate = _product(gate_weights, runs, scales * gate_scales)
+    both = tl.reshape(tl.permute(tl.join(up, gate), (2, 0, 1)), (2 * OUTPUTS, BLOCK // _RUN))
+    up, gate = tl.split(tl.trans(tl.reshape(row_sums(both, THREADS), (2, OUTPUTS))))
     tl.store(out + rank * INNER + output, silu(gate) * up)
 
 
@@ -124,6 +94,7 @@ def row_down(
     WIDTH: tl.constexpr, INNER: tl.constexpr, SHARED: tl.constexpr, EXPERTS: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr, TOP_K: tl.constexpr, RANKS: tl.constexpr, OUTPUTS: tl.constexpr,
     INNER_BLOCK: tl.constexpr, SHARED_BLOCK: tl.constexpr, FINE: tl.constexpr,
+    THREADS: tl.constexpr,
 ):  # fmt: skip
     """Adds every chosen expert and the shared one to OUTPUTS values of the residual."""
     STEPS: tl.constexpr = INNER // FP8_BLOCK
@@ -159,4 +130,4 @@ def row_down(
     wait()
     column += rank * INNER
     runs, scales = _in_runs(spread_like(tl.load(x + column, inside, 0.0), weight + column), FINE)
-    tl.store(out + output, total + _product(weights, runs, scales * shares))
+    tl.store(out + output, total + row_sums(_product(weights, runs, scales * shares), THREADS))

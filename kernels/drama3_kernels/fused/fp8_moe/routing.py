@@ -78,7 +78,7 @@ def route(
     row, job = tl.program_id(0), tl.program_id(1)
     live = tl.load(slots + row) > 0
     front += row * FRONT
-    hand_over(False)
+    hand_over(True)  # so that `experts_up` has time to prefetch
     if job > 0:
         column = (job - 1) * SHARED_BLOCK + tl.arange(0, SHARED_BLOCK)
         inside = column < SHARED
