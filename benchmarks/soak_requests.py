@@ -41,7 +41,7 @@ async def converted(caller: Caller) -> None:
     await caller.speak(
         response_format=name,
         sample_rate=8000 if name.endswith("law") else caller.rng.choice((8000, 24_000, 48_000)),
-        speed=caller.rng.uniform(0.5, 2),
+        speed=caller.rng.uniform(0.5, 2) if caller.ffmpeg else 1,
         volume=caller.rng.uniform(-6, 6),
         stream=caller.rng.random() < 0.5,
     )

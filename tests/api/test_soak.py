@@ -1,6 +1,9 @@
+import random
+
 import pytest
 
 from benchmarks import soak
+from benchmarks.soak_requests import converted
 
 
 @pytest.mark.slow
@@ -20,3 +23,18 @@ def test_the_soak_notices_another_voice():
     assert cast.verdicts == {"right": 1, "unclear": 1}
     with pytest.raises(AssertionError, match="sounds like another"):
         cast.check(1, {"vq_codes": takes[2]})
+
+
+@pytest.mark.parametrize("ffmpeg", [True, False])
+async def test_the_soak_asks_for_what_needs_pyav_only_if_the_server_has_it(ffmpeg):
+    asked = []
+
+    class Recorder(soak.Caller):
+        async def speak(self, **fields):
+            asked.append(fields)
+
+    for seed in range(40):
+        await converted(Recorder(None, "", random.Random(seed), ffmpeg=ffmpeg))
+    assert any(fields["speed"] != 1 for fields in asked) == ffmpeg
+    formats = {fields["response_format"] for fields in asked}
+    assert bool(formats - {"pcm", "wav", "ulaw", "alaw"}) == ffmpeg
