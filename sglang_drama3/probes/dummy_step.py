@@ -1,6 +1,6 @@
 """Made-up steps, for checking and timing the kernels without a scheduler."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -129,3 +129,17 @@ class DummyStep:
         """The step, from the same rows and seeds as the first time."""
         self.batch.slot_table[:, :SLOT_PAGES] = self._headers
         self.step()
+
+    def bookmark(self) -> Callable[[], None]:
+        """Returns a function that puts the DeltaNet states back as they are now.
+
+        Each repeat moves them on, which changes the experts that it reads and so its time.
+        """
+        states = (each for each in self.model.memories if isinstance(each, DeltaNetState))
+        kept = [(tensor, tensor.clone()) for state in states for tensor in state]
+
+        def rewind() -> None:
+            for tensor, values in kept:
+                tensor.copy_(values)
+
+        return rewind

@@ -8,6 +8,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,15 +68,21 @@ def tune(model: Model, buckets: Sequence[int] = tiles.ROW_BUCKETS) -> Iterator[G
     work = list(zip(dummies, compile_candidates([dummy.step for dummy in dummies]), strict=True))
     timer = Timer()
     for dummy, problems in work:
-        before = timer.seconds(dummy.repeat, _REPLAYS)
+        seconds = partial(_seconds, dummy, dummy.bookmark(), timer)
+        before = seconds(_REPLAYS)
         # Whole mixtures last, so that ours competes with its best tiles.
         problems.sort(key=lambda problem: problem.kind == "moe")
         # One row's kernels wait on the card together, so each tile changes the others' best.
         for problem in problems * (2 if len(dummy.batch.rows) == 1 else 1):
-            _choose(problem, dummy, timer)
+            _choose(problem, dummy, seconds)
         batch = dummy.batch
-        after = timer.seconds(dummy.repeat, _REPLAYS)
-        yield Gain(len(batch.rows), batch.has_prefills, before, after)
+        yield Gain(len(batch.rows), batch.has_prefills, before, seconds(_REPLAYS))
+
+
+def _seconds(dummy: DummyStep, rewind: Callable[[], None], timer: Timer, replays: int) -> float:
+    """Every tile is timed from the same states, so that all read the same experts."""
+    rewind()
+    return timer.seconds(dummy.repeat, replays)
 
 
 def _dummies(model: Model, buckets: Sequence[int]) -> list[DummyStep]:
@@ -115,14 +122,14 @@ def compile_candidates(steps: list[Callable[[], None]]) -> list[list[tiles.Probl
     return posed
 
 
-def _choose(problem: tiles.Problem, dummy: DummyStep, timer: Timer) -> None:
+def _choose(problem: tiles.Problem, dummy: DummyStep, time_step: Callable[[int], float]) -> None:
     def seconds(tile: tiles.Tile, replays: int) -> float:
         tiles.table[str(problem)] = tile
         try:
             dummy.repeat()  # outside a graph, where a failure would spoil later captures
         except OutOfResources:
             return math.inf
-        return timer.seconds(dummy.repeat, replays)
+        return time_step(replays)
 
     options = tiles.candidates(problem)
     if tiles.LIBRARY in options and not _library_works(problem, dummy):
