@@ -7,10 +7,10 @@ stages:
   tts_engine:
     gpu: 0
     engine:
-      max_running_requests: 384  # 14 GB of DeltaNet state
+      max_running_requests: 384  # 16 GB of DeltaNet state
       max_total_tokens: 2000000  # 94 GB of KV rows
     factory:
-      snapshots: 2048  # 77 GB: one for each cached voice or script
+      snapshots: 2048  # 69 GB: one for each cached voice or script
   vocoder:
     gpu: 0
     process: pipeline

@@ -7,10 +7,11 @@ width and C for codebooks.
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 FP8_BLOCK = 128
-DEFERRED = 8  # decode steps between rewrites of a DeltaNet memory
+DEFERRED = 16  # decode steps between rewrites of a DeltaNet memory; the least depth of `tl.dot`
 
 
 class Stream(NamedTuple):
@@ -83,16 +84,18 @@ class DeltaNetState(NamedTuple):
     history: Tensor  # [states, value heads, taps - 1, 2 * key dim + value dim]
     # Outer products that fused decode steps have not yet added to `memory`; the reference defers
     # none. The row at position p leaves its key and its change in entry p % DEFERRED. The row
-    # that takes entry 0 first adds them all.
-    updates: Tensor  # [states, value heads, DEFERRED, key dim + value dim]
-    weights: Tensor  # [states, value heads, 2 * DEFERRED] float32: each entry's, then `memory`'s
+    # that takes entry 0 first adds them all. Snapshots defer nothing, and need no room here.
+    updates: Tensor  # [slots, value heads, DEFERRED, key dim + value dim]
+    weights: Tensor  # [slots, value heads, 2 * DEFERRED] float32: each entry's, then `memory`'s
 
     def settled(self) -> "DeltaNetState":
         """A copy that holds the same state with nothing deferred."""
         values, keys = self.memory.shape[2:]
         k, change = self.updates.float().split([keys, values], 3)
-        memory = self.memory * self.weights[..., DEFERRED, None, None]
-        memory += (change * self.weights[..., :DEFERRED, None]).mT @ k
+        memory = self.memory.to(torch.float32, copy=True)
+        live = memory[: len(self.weights)]
+        live *= self.weights[..., DEFERRED, None, None]
+        live += (change * self.weights[..., :DEFERRED, None]).mT @ k
         weights = self.weights.new_zeros(self.weights.shape)
         weights[..., DEFERRED] = 1
         updates = self.updates.new_zeros(self.updates.shape)

@@ -43,7 +43,7 @@ class Pools:
         device, dtype = weights.token_head.device, dtype or weights.token_head.dtype
         pages, states = 1 + capacity.kv_rows, 1 + capacity.max_running + capacity.snapshots
         memories = [
-            _memory(mixer, pages, states, dtype, state_dtype or dtype, device)
+            _memory(mixer, pages, states, capacity.snapshots, dtype, state_dtype or dtype, device)
             for mixer in weights.mixers
         ]
         columns = SLOT_PAGES + -(-capacity.context // 16) * 16
@@ -58,22 +58,22 @@ class Pools:
             raise ValueError(f"state_dtype must be bfloat16 or float32, not {options.state_dtype}")
         state_dtype = _STATE_DTYPES.get(options.state_dtype or "", dtype)
 
-        def size(pages: int, states: int) -> int:
-            meta = torch.device("meta")
-            made = [_memory(m, pages, states, dtype, state_dtype, meta) for m in weights.mixers]
+        def size(pages: int = 0, slots: int = 0, snapshots: int = 0) -> int:
+            counts, meta = (pages, slots + snapshots, snapshots), torch.device("meta")
+            made = [_memory(mixer, *counts, dtype, state_dtype, meta) for mixer in weights.mixers]
             return max(1, sum(tensor.nbytes for tensor in _tensors(made)))
 
-        page, state, budget = size(1, 0), size(0, 1), _CPU_BYTES
+        page, slot, snapshot, budget = size(pages=1), size(slots=1), size(snapshots=1), _CPU_BYTES
         if device.type == "cuda":
             torch.cuda.empty_cache()
             budget = torch.cuda.mem_get_info(device)[0] - options.reserved_bytes - _STEP_BYTES
         running = options.max_running or max(
-            1, min(_MAX_RUNNING, int(budget * _RUNNING_SHARE) // state)
+            1, min(_MAX_RUNNING, int(budget * _RUNNING_SHARE) // slot)
         )
         snapshots = options.snapshots
         if snapshots is None:
-            snapshots = max(0, min(_MAX_SNAPSHOTS, int(budget * _SNAPSHOT_SHARE) // state))
-        left = (budget - (1 + running + snapshots) * state) // page
+            snapshots = max(0, min(_MAX_SNAPSHOTS, int(budget * _SNAPSHOT_SHARE) // snapshot))
+        left = (budget - (1 + running) * slot - snapshots * snapshot) // page
         wanted = max(running * _KV_ROWS_A_SLOT, 4 * options.context)
         kv_rows = options.kv_rows or max(options.context, min(left, wanted))
         if device.type == "cuda" and kv_rows > left:
@@ -96,6 +96,7 @@ def _memory(
     mixer: Mixer,
     pages: int,
     states: int,
+    snapshots: int,
     dtype: torch.dtype,
     state_dtype: torch.dtype,
     device: torch.device,
@@ -104,4 +105,4 @@ def _memory(
     core = mixer.core
     if isinstance(core, AttentionWeights):
         return torch.empty(pages, core.kv_heads, 2, core.head_dim, dtype=dtype, device=device)
-    return deltanet_pool(core, states, dtype, state_dtype, device)
+    return deltanet_pool(core, states, dtype, state_dtype, device, snapshots)

@@ -74,7 +74,7 @@ class DummyStep:
 
         pages = np.split(rng.permutation(sum(lengths)).astype(np.int32) + 1, np.cumsum(lengths))
         slots = rng.permutation(len(lengths) + 1).astype(np.int32) + 1
-        deferred = torch.zeros(1 + capacity.max_running + capacity.snapshots)
+        deferred = torch.zeros(1 + capacity.max_running)
         deferred[slots[: len(decodes)].tolist()] = (
             torch.tensor(decodes).float() - 1
         ) % DEFERRED + 1

@@ -90,7 +90,8 @@ def _dummy_step(model: Model, shape: Shape) -> DummyStep:
     prefills = min(shape.prefills, 2, shape.outputs)
     count = max(1 - prefills, min(shape.outputs - prefills - 1, _MOST_DECODES))
     context = len(model.weights.tower[0].mixer.core.rope)  # type: ignore[union-attr]
-    decodes = [1 + (70 + 53 * i) % min(300, context - 1) for i in range(count)]
+    # The second row is at a position that rewrites its DeltaNet memory.
+    decodes = [1 + (70 + 57 * i) % min(300, context - 1) for i in range(count)]
     rows = min(shape.rows - count - 3, context - 9)
     prompts = [(0, rows - rows // 4), (9, rows // 4)][:prefills]
     return DummyStep(model, decodes, prompts, shape)

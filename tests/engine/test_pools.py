@@ -58,6 +58,14 @@ def test_more_memory_never_gives_less(full):
         assert counts == sorted(counts) and counts[0] < counts[-1], field
 
 
+def test_a_snapshot_takes_no_room_for_deferred_updates(full):
+    def megabytes(running, snapshots):
+        return used(fit(full, 41 * GIB, max_running=running, snapshots=snapshots, kv_rows=1)) / 1e6
+
+    assert round(megabytes(2, 1) - megabytes(1, 1)) == 42
+    assert round(megabytes(1, 2) - megabytes(1, 1)) == 34
+
+
 def test_options_are_kept(full):
     options = {"max_running": 300, "snapshots": 0, "kv_rows": 20000, "context": 4096}
     capacity = fit(full, 41 * GIB, **options).capacity

@@ -15,7 +15,7 @@ from tests.model.checkpoints import load, random_tensors, small_config, write
 
 pytestmark = pytest.mark.slow  # the libraries take long to import
 
-PROMPT_ROWS, FRAMES = 70, 10  # past a DeltaNet segment, and past its deferred updates
+PROMPT_ROWS, FRAMES = 70, 12  # past a DeltaNet segment, and past its deferred updates
 FLOAT32 = {"rtol": 0, "atol": 2e-4}
 # Experts of 2 by 2 FP8 blocks, and the real number of codebooks.
 SIZES = {

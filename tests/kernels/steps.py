@@ -40,7 +40,7 @@ REAL_STEPS = {
     "one prompt row": Step(Shape(64, 16, 2, 5), (), ((0, 1),)),
     "short prompts": Step(Shape(64, 16, 2, 5), (9, 130), ((5, 2), (40, 1))),
     "two snapshots": Step(Shape(256, 16, 8, 14), (77,), ((3, 150), (17, 64)), (4, 132)),
-    "a late prompt": Step(Shape(256, 16, 8, 14), (8, 300), ((0, 63), (8000, 129))),
+    "a late prompt": Step(Shape(256, 16, 8, 14), (16, 300), ((0, 63), (8000, 129))),
     "the largest step": Step(
         Shape(1280, 256, 16, 68),
         _positions(200),
@@ -49,7 +49,7 @@ REAL_STEPS = {
 }
 SMALL_STEPS = {
     "one row": Step(Shape(1, 1), (70,)),
-    "2 of 4 rows": Step(Shape(4, 4), (1, 600)),
+    "2 of 4 rows": Step(Shape(4, 4), (1, 608)),
     "short prompts": Step(Shape(6, 5, 4, 5), (9,), ((5, 2), (40, 1), (0, 1))),
     "two snapshots": Step(Shape(68, 1, 1, 4), (), ((3, 67),), (4, 69)),
 }

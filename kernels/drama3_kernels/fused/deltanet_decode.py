@@ -52,11 +52,11 @@ def _load_new(
 @triton.jit
 def _add_deferred(memory, updates, keys, shares, own, DIM: tl.constexpr, BLOCK: tl.constexpr):
     """Rewrites the memory, BLOCK rows at a time."""
-    entry, lane = tl.arange(0, 2 * DEFERRED)[None, :], tl.arange(0, DIM)[None, :]
+    entry, lane = tl.arange(0, DEFERRED)[None, :], tl.arange(0, DIM)[None, :]
     for first in range(0, DIM, BLOCK):
         row = first + tl.arange(0, BLOCK)[:, None]
         cells = tl.load(memory + row * DIM + lane).to(tl.float32)
-        changes = tl.load(updates + entry * 2 * DIM + DIM + row, entry < DEFERRED, 0.0)
+        changes = tl.load(updates + entry * 2 * DIM + DIM + row)
         weighted = (changes.to(tl.float32) * shares[None, :]).to(keys.dtype)
         tl.store(memory + row * DIM + lane, dot(weighted, keys, cells * own))
 
@@ -88,7 +88,7 @@ def deltanet_decode(
         if not AHEAD:
             hand_over_unless(beside)
             new = _load_new(u, q_at, k_at, v_at, head, HEADS, DIM, GATES)
-        entry = tl.arange(0, 2 * DEFERRED)  # `tl.dot` is at least 16 deep
+        entry = tl.arange(0, DEFERRED)
         used = entry < tl.where(turn == 0, DEFERRED, turn)
         deferred = updates + entry[:, None] * 2 * DIM + lane[None, :]
         keys = tl.load(deferred, used[:, None], 0.0)
@@ -130,6 +130,6 @@ def deltanet_decode(
         tl.store(updates + turn * 2 * DIM + lane, k * k_scale)
         tl.store(updates + turn * 2 * DIM + DIM + lane, change)
         shares = tl.where(entry == turn, 1.0, tl.where(turn == 0, 0.0, shares * decay))
-        own = tl.where(turn == 0, 1.0, own) * decay
-        tl.store(weights + entry, tl.where(entry == DEFERRED, own, shares))
+        tl.store(weights + entry, shares)
+        tl.store(weights + DEFERRED, tl.where(turn == 0, 1.0, own) * decay)
     wait_once()

@@ -77,7 +77,8 @@ def _deltanet_tiles(kind: str, dim: int, rows: int) -> list[Tile]:
         tiles = [Tile(min(m, dim), warps=warps, stages=stages) for m, warps, stages in shapes]
         stage = 2 * SEGMENT_ROWS * (3 * dim + 2 * SEGMENT_ROWS)
         return [each for tile in tiles for each in _fitted(tile, stage)]
-    few, many = [(32, 1, 2, 1), (32, 1, 4, 1), (64, 1, 8, 1)], [(32, 0, 4, 2), (16, 0, 2, 2)]
+    few = [(32, 1, 2, 1), (16, 1, 2, 2), (16, 1, 4, 1), (32, 1, 4, 1), (64, 1, 8, 1)]
+    many = [(32, 0, 4, 2), (16, 0, 4, 2), (16, 0, 2, 2)]
     return [
         Tile(min(m, dim), 1, ahead, 1, warps, stages)
         for m, ahead, warps, stages in (few + many if rows <= 16 else many + few)
@@ -122,7 +123,7 @@ def _dense_tiles(problem: Problem) -> list[Tile]:
     if rows <= 32:
         n = max(16, rows)
         shapes = [(64, n, 128, 4, 5), (128, n, 128, 4, 5), (64, n, 256, 4, 3), (64, n, 256, 4, 5)]
-        shapes += [(64, n, 128, 4, 3), (64, n, 128, 4, 8)]
+        shapes += [(64, n, 128, 4, 3), (64, n, 128, 4, 4), (64, n, 128, 4, 8)]
         if rows <= 8:
             shapes += [(m, 8, depth, warps, stages) for m, _, depth, warps, stages in shapes[:4]]
     elif rows <= 128:
@@ -131,7 +132,7 @@ def _dense_tiles(problem: Problem) -> list[Tile]:
         shapes += [(64, rows // 2, 128, 4, 4), (64, rows, 128, 4, 6)]
     else:
         shapes = [(128, 128, 64, 8, 3), (128, 128, 64, 4, 5), (128, 256, 64, 8, 4)]
-        shapes += [(128, 64, 64, 4, 6), (64, 64, 128, 4, 3)]
+        shapes += [(128, 64, 64, 4, 6), (128, 64, 64, 4, 8), (64, 64, 128, 4, 3)]
     tiles = []
     for m, n, depth, warps, stages in shapes:
         depth = min(depth, inputs & -inputs)
