@@ -8,7 +8,6 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,21 +67,17 @@ def tune(model: Model, buckets: Sequence[int] = tiles.ROW_BUCKETS) -> Iterator[G
     work = list(zip(dummies, compile_candidates([dummy.step for dummy in dummies]), strict=True))
     timer = Timer()
     for dummy, problems in work:
-        seconds = partial(_seconds, dummy, dummy.bookmark(), timer)
-        before = seconds(_REPLAYS)
+        rewind = dummy.bookmark()
+        before = timer.seconds(dummy.repeat, _REPLAYS)
         # Whole mixtures last, so that ours competes with its best tiles.
         problems.sort(key=lambda problem: problem.kind == "moe")
         # One row's kernels wait on the card together, so each tile changes the others' best.
         for problem in problems * (2 if len(dummy.batch.rows) == 1 else 1):
-            _choose(problem, dummy, seconds)
+            _choose(problem, dummy, timer)
         batch = dummy.batch
-        yield Gain(len(batch.rows), batch.has_prefills, before, seconds(_REPLAYS))
-
-
-def _seconds(dummy: DummyStep, rewind: Callable[[], None], timer: Timer, replays: int) -> float:
-    """Every tile is timed from the same states, so that all read the same experts."""
-    rewind()
-    return timer.seconds(dummy.repeat, replays)
+        rewind()
+        after = timer.seconds(dummy.repeat, _REPLAYS)
+        yield Gain(len(batch.rows), batch.has_prefills, before, after)
 
 
 def _dummies(model: Model, buckets: Sequence[int]) -> list[DummyStep]:
@@ -122,14 +117,18 @@ def compile_candidates(steps: list[Callable[[], None]]) -> list[list[tiles.Probl
     return posed
 
 
-def _choose(problem: tiles.Problem, dummy: DummyStep, time_step: Callable[[int], float]) -> None:
+def _choose(problem: tiles.Problem, dummy: DummyStep, timer: Timer) -> None:
+    """Every tile is timed from the same states, so that all read the same experts."""
+    rewind = dummy.bookmark()
+
     def seconds(tile: tiles.Tile, replays: int) -> float:
         tiles.table[str(problem)] = tile
         try:
             dummy.repeat()  # outside a graph, where a failure would spoil later captures
         except OutOfResources:
             return math.inf
-        return time_step(replays)
+        rewind()
+        return timer.seconds(dummy.repeat, replays)
 
     options = tiles.candidates(problem)
     if tiles.LIBRARY in options and not _library_works(problem, dummy):

@@ -35,6 +35,8 @@ def test_the_fastest_tile_wins_and_all_are_timed_from_the_same_states():
     ):
         assert list(tuning.tune(model, [4])) == [tuning.Gain(4, False, 2.0, 1.0)]
         assert tiles.pick(*PROBLEM) == fastest
-    assert len(starts) > len(tiles.candidates(PROBLEM))
-    assert all(torch.equal(start, starts[0]) for start in starts)
-    assert not torch.equal(ends[0], starts[0])
+    untuned, *trials, tuned = starts
+    assert len(trials) >= len(tiles.candidates(PROBLEM))
+    assert all(torch.equal(trial, trials[0]) for trial in trials)
+    assert torch.equal(tuned, untuned)
+    assert not torch.equal(ends[1], trials[0])
