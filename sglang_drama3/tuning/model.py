@@ -73,7 +73,7 @@ def tune(model: Model, buckets: Sequence[int] = tiles.ROW_BUCKETS) -> Iterator[G
         problems.sort(key=lambda problem: problem.kind == "moe")
         # One row's kernels wait on the card together, so each tile changes the others' best.
         for problem in problems * (2 if len(dummy.batch.rows) == 1 else 1):
-            _choose(problem, dummy, timer)
+            _choose(problem, dummy, timer, rewind)
         batch = dummy.batch
         rewind()
         after = timer.seconds(dummy.repeat, _REPLAYS)
@@ -117,9 +117,10 @@ def compile_candidates(steps: list[Callable[[], None]]) -> list[list[tiles.Probl
     return posed
 
 
-def _choose(problem: tiles.Problem, dummy: DummyStep, timer: Timer) -> None:
+def _choose(
+    problem: tiles.Problem, dummy: DummyStep, timer: Timer, rewind: Callable[[], None]
+) -> None:
     """Every tile is timed from the same states, so that all read the same experts."""
-    rewind = dummy.bookmark()
 
     def seconds(tile: tiles.Tile, replays: int) -> float:
         tiles.table[str(problem)] = tile

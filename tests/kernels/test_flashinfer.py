@@ -127,6 +127,6 @@ def test_tuning_takes_it_only_if_right_and_faster(
 
     spy = install(stand_in)
     timer = SimpleNamespace(seconds=lambda *_: seconds if chosen() else 1)
-    tuning._choose(problem, dummy, timer)
+    tuning._choose(problem, dummy, timer, dummy.bookmark())
     assert spy.called
     assert chosen() == taken
