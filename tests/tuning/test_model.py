@@ -38,5 +38,6 @@ def test_the_fastest_tile_wins_and_all_are_timed_from_the_same_states():
     untuned, *trials, tuned = starts
     assert len(trials) >= len(tiles.candidates(PROBLEM))
     assert all(torch.equal(trial, trials[0]) for trial in trials)
+    assert torch.equal(trials[0], untuned)
     assert torch.equal(tuned, untuned)
     assert not torch.equal(ends[1], trials[0])
