@@ -80,7 +80,8 @@ class DeltaNetState(NamedTuple):
     """One layer's pool: live slots first, then snapshots."""
 
     memory: Tensor  # [states, value heads, value dim, key dim]
-    # Each value head keeps its own copy of q and k, so that no two programs share a write.
+    # Each value head keeps its own copy of q and k, so that no two programs share a write. The
+    # input at position p lies in row p % (taps - 1).
     history: Tensor  # [states, value heads, taps - 1, 2 * key dim + value dim]
     # Outer products that fused decode steps have not yet added to `memory`; the reference defers
     # none. The row at position p leaves its key and its change in entry p % DEFERRED. The row

@@ -59,8 +59,8 @@ def _prefill(
     tile = tiles.pick("convolve", channels, dim, len(u))
     launch(
         convolve_segments, (channels // dim, SEGMENT_ROWS // tile.rows, segments), mixed, u,
-        state.history, batch.segments, batch.prefills, weights.conv, *sizes, tile.rows,
-        **tile.options,
+        state.history, batch.segments, batch.prefills, batch.positions, weights.conv, *sizes,
+        tile.rows, **tile.options,
     )  # fmt: skip
     squares = u.new_empty(segments, heads, 2, SEGMENT_ROWS, SEGMENT_ROWS)
     scratch = squares, u.new_empty(segments, heads, 2, SEGMENT_ROWS, dtype=torch.float32), mixed, u
@@ -71,5 +71,6 @@ def _prefill(
     tile = tiles.pick("scan", dim, dim, len(u))
     launch(
         scan_segments, (dim // tile.outputs, heads, len(batch.prefills)), out, *scratch, *state,
-        batch.segments, batch.prefills, batch.slots, *sizes, tile.outputs, **tile.options,
+        batch.segments, batch.prefills, batch.slots, batch.positions, *sizes, tile.outputs,
+        **tile.options,
     )  # fmt: skip

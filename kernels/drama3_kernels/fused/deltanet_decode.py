@@ -7,7 +7,14 @@ the memory rewritten. That saves 40% of the traffic.
 import triton
 import triton.language as tl
 
-from drama3_kernels.fused.deltanet_parts import DEFERRED, KEPT, L2_EPS, log_decay, part_start
+from drama3_kernels.fused.deltanet_parts import (
+    DEFERRED,
+    KEPT,
+    L2_EPS,
+    history_row,
+    log_decay,
+    part_start,
+)
 from drama3_kernels.fused.primitives import computed_once, dot, sigmoid, silu
 from drama3_kernels.launch import hand_over_unless, release, wait_once
 
@@ -18,25 +25,18 @@ def _add_each(a, b, c, x, y, z):
 
 
 @triton.jit
-def _begin_convolution(past, taps, CHANNELS: tl.constexpr, DIM: tl.constexpr):
-    """What earlier inputs contribute, the tap of the new one, and the inputs that stay."""
-    older, old = tl.load(past + 3 * DIM), tl.load(past + 6 * DIM)
-    total = tl.load(past).to(tl.float32) * tl.load(taps)
-    total += older.to(tl.float32) * tl.load(taps + CHANNELS)
-    total += old.to(tl.float32) * tl.load(taps + 2 * CHANNELS)
-    return total, tl.load(taps + 3 * CHANNELS), older, old
+def _begin_convolution(past, position, taps, CHANNELS: tl.constexpr, DIM: tl.constexpr):
+    """What earlier inputs contribute, and the tap of the new one."""
+    total = tl.load(past + history_row(position - KEPT, DIM)).to(tl.float32) * tl.load(taps)
+    for tap in tl.static_range(1, KEPT):
+        earlier = tl.load(past + history_row(position - KEPT + tap, DIM))
+        total += earlier.to(tl.float32) * tl.load(taps + tap * CHANNELS)
+    return total, tl.load(taps + KEPT * CHANNELS)
 
 
 @triton.jit
 def _end_convolution(begun, new):
     return computed_once(silu(begun[0] + new.to(tl.float32) * begun[1]))
-
-
-@triton.jit
-def _shift_history(past, begun, new, DIM: tl.constexpr):
-    tl.store(past, begun[2])
-    tl.store(past + 3 * DIM, begun[3])
-    tl.store(past + 6 * DIM, new)
 
 
 @triton.jit
@@ -74,7 +74,8 @@ def deltanet_decode(
     if EARLY:
         release()
     head, row, lane = tl.program_id(0), tl.program_id(1), tl.arange(0, DIM)
-    slot, turn = tl.load(decode_slots + row), tl.load(positions + row) % DEFERRED
+    slot, position = tl.load(decode_slots + row), tl.load(positions + row)
+    turn = position % DEFERRED
     if slot > 0:
         state = slot.to(tl.int64) * HEADS + head
         memory += state * DIM * DIM
@@ -94,9 +95,9 @@ def deltanet_decode(
         keys = tl.load(deferred, used[:, None], 0.0)
         changes = tl.load(deferred + DIM, used[:, None], 0.0)
         shares, own = tl.load(weights + entry, used, 0.0), tl.load(weights + DEFERRED)
-        q_begun = _begin_convolution(past, conv + q_at, CHANNELS, DIM)
-        k_begun = _begin_convolution(past + DIM, conv + k_at, CHANNELS, DIM)
-        v_begun = _begin_convolution(past + 2 * DIM, conv + v_at, CHANNELS, DIM)
+        q_begun = _begin_convolution(past, position, conv + q_at, CHANNELS, DIM)
+        k_begun = _begin_convolution(past + DIM, position, conv + k_at, CHANNELS, DIM)
+        v_begun = _begin_convolution(past + 2 * DIM, position, conv + v_at, CHANNELS, DIM)
         gains = tl.load(gain + lane)
         rate, bias = tl.load(decay_rate + head), tl.load(dt_bias + head)
         cells = memory_tiles.load([(slot * HEADS + head) * DIM, 0])
@@ -124,9 +125,10 @@ def deltanet_decode(
         tl.store(out + (row * HEADS + head) * DIM + lane, y)
 
         tl.debug_barrier()  # threads may hold copies of a lane, and all have read it by now
-        _shift_history(past, q_begun, new_q, DIM)
-        _shift_history(past + DIM, k_begun, new_k, DIM)
-        _shift_history(past + 2 * DIM, v_begun, new_v, DIM)
+        past += history_row(position, DIM)
+        tl.store(past, new_q)
+        tl.store(past + DIM, new_k)
+        tl.store(past + 2 * DIM, new_v)
         tl.store(updates + turn * 2 * DIM + lane, k * k_scale)
         tl.store(updates + turn * 2 * DIM + DIM + lane, change)
         shares = tl.where(entry == turn, 1.0, tl.where(turn == 0, 0.0, shares * decay))

@@ -19,6 +19,12 @@ def part_start(part, head, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl
 
 
 @triton.jit
+def history_row(position, DIM: tl.constexpr):
+    """Where the input at `position`, which is at least -KEPT, starts in a head's history."""
+    return (position + KEPT) % KEPT * 3 * DIM
+
+
+@triton.jit
 def log_decay(a, rate, bias):
     x = a.to(tl.float32) + bias
     return -rate * tl.where(x > 20.0, x, tl.log(1.0 + tl.exp(x)))

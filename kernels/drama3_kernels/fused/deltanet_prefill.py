@@ -9,15 +9,22 @@ import triton
 import triton.language as tl
 
 from drama3_kernels.fused.columns import SEGMENT_ROWS
-from drama3_kernels.fused.deltanet_parts import DEFERRED, KEPT, L2_EPS, log_decay, part_start
+from drama3_kernels.fused.deltanet_parts import (
+    DEFERRED,
+    KEPT,
+    L2_EPS,
+    history_row,
+    log_decay,
+    part_start,
+)
 from drama3_kernels.fused.primitives import dot, inverse_rms, silu
 from drama3_kernels.launch import hand_over, release, wait, wait_once
 
 
 @triton.jit
-def _load_inputs(u, past, offset, wanted, source, ROW: tl.constexpr, DIM: tl.constexpr):
-    """Rows `offset` of a prefill that starts at `u`. Negative ones come from the history."""
-    starts = tl.where(offset >= 0, u + offset * ROW, past + (KEPT + offset) * 3 * DIM)
+def _load_inputs(u, past, position, offset, wanted, source, ROW: tl.constexpr, DIM: tl.constexpr):
+    """Rows `offset` of a prefill that starts at `u` and `position`. Negative ones are history."""
+    starts = tl.where(offset >= 0, u + offset * ROW, past + history_row(position + offset, DIM))
     if ROW % 8 == 0 and DIM % 8 == 0:  # Triton 3.8 loses a pointer's alignment in `where`
         starts = tl.multiple_of(starts, 16)
     exists = wanted & ((offset >= 0) | (source >= 0))
@@ -26,7 +33,7 @@ def _load_inputs(u, past, offset, wanted, source, ROW: tl.constexpr, DIM: tl.con
 
 @triton.jit
 def convolve_segments(
-    mixed, u, history, segments, prefills, conv,
+    mixed, u, history, segments, prefills, positions, conv,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """One program for each head of q, k or v, and ROWS rows of a segment. q and k get length 1."""
@@ -41,6 +48,7 @@ def convolve_segments(
     if skipped < count:
         prefill, step = prefills + 4 * tl.load(segment + 2), skipped + tl.arange(0, ROWS)
         prefill_start, source = tl.load(prefill + 2), tl.load(prefill + 3)
+        position = tl.load(positions + prefill_start)
         row, real = tl.load(segment) + step, step < count
         part = tl.minimum(index // KEY_HEADS, 2)
         head = tl.where(part < 2, index % KEY_HEADS * (HEADS // KEY_HEADS), index - 2 * KEY_HEADS)
@@ -51,7 +59,8 @@ def convolve_segments(
         total = tl.zeros((ROWS, DIM), tl.float32)
         for tap in tl.static_range(KEPT + 1):
             taps = tl.load(conv + tap * CHANNELS + channel)[None, :]
-            x = _load_inputs(inputs, past, row - prefill_start + tap - KEPT, real, source, ROW, DIM)
+            offset = row - prefill_start + tap - KEPT
+            x = _load_inputs(inputs, past, position, offset, real, source, ROW, DIM)
             total += x.to(tl.float32) * taps
         total = silu(total)
         total *= tl.where(part < 2, tl.rsqrt(tl.sum(total * total, 1) + L2_EPS), 1.0)[:, None]
@@ -116,10 +125,10 @@ def solve_segments(
 
 @triton.jit
 def _store_state(
-    state, memory, history, u, rows, source, target, head, first_value,
+    state, memory, history, u, position, rows, source, target, head, first_value,
     LAST: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
-    """Stores the state after `rows` rows of the prefill that starts at `u`."""
+    """Stores the state after `rows` rows of the prefill that starts at `u` and `position`."""
     ROW: tl.constexpr = (2 * KEY_HEADS + 2 * HEADS) * DIM + 2 * HEADS
     lane, target = tl.arange(0, DIM), target.to(tl.int64) * HEADS + head
     value = first_value + tl.arange(0, state.shape[0])
@@ -128,17 +137,18 @@ def _store_state(
     wanted = (tap < KEPT) & (part < 3) & (first_value == 0)
     past = history + (source.to(tl.int64) * HEADS + head) * KEPT * 3 * DIM + part * DIM
     start = u + part_start(part, head, KEY_HEADS, HEADS, DIM)
-    kept = _load_inputs(start, past, rows - KEPT + tap, wanted, source, ROW, DIM)
+    kept = _load_inputs(start, past, position, rows - KEPT + tap, wanted, source, ROW, DIM)
     if LAST:
-        tl.debug_barrier()  # a short prefill shifts the history that it overwrites
-    at = ((target * KEPT + tap) * 3 + part) * DIM
+        tl.debug_barrier()  # a short prefill reads the history that it overwrites
+    at = (target * KEPT * 3 + part) * DIM + history_row(position + rows - KEPT + tap, DIM)
     tl.store(history + at[:, None] + lane[None, :], kept, wanted[:, None])
 
 
 @triton.jit
 def scan_segments(
     out, squares, decays, mixed, u, memory, history, updates, weights, segments, prefills, slots,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, VALUES: tl.constexpr,
+    positions, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
+    VALUES: tl.constexpr,
 ):  # fmt: skip
     """One program for VALUES of a head's values and a prefill. `gate_prefill` finishes `out`.
 
@@ -156,7 +166,7 @@ def scan_segments(
         lane, step = tl.arange(0, DIM), tl.arange(0, SEGMENT_ROWS)
         cells = ((source.to(tl.int64) * HEADS + head) * DIM + value[:, None]) * DIM + lane[None, :]
         state = tl.load(memory + cells, source >= 0, 0.0).to(tl.float32)
-        slot = tl.load(slots + prefill_start)
+        slot, position = tl.load(slots + prefill_start), tl.load(positions + prefill_start)
         inputs, first = u + prefill_start * ROW, prefill_start
         hand_over(False)
         while segment < end:
@@ -193,11 +203,11 @@ def scan_segments(
             segment, first, snapshot = last + 1, stop, tl.load(segments + 4 * last + 3)
             if snapshot >= 0:
                 _store_state(
-                    state, memory, history, inputs, first - prefill_start, source, snapshot, head,
-                    first_value, False, KEY_HEADS, HEADS, DIM,
+                    state, memory, history, inputs, position, first - prefill_start, source,
+                    snapshot, head, first_value, False, KEY_HEADS, HEADS, DIM,
                 )  # fmt: skip
         _store_state(
-            state, memory, history, inputs, first - prefill_start, source, slot, head,
+            state, memory, history, inputs, position, first - prefill_start, source, slot, head,
             first_value, True, KEY_HEADS, HEADS, DIM,
         )  # fmt: skip
         if first_value == 0:  # decoding starts with nothing deferred

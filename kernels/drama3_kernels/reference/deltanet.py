@@ -38,7 +38,8 @@ def deltanet(u: Tensor, weights: DeltaNetWeights, state: DeltaNetState, batch: B
             pool[source].float() if source >= 0 else z.new_zeros(pool.shape[1:])
             for pool in (state.memory, state.history)
         )
-        inputs = torch.cat([history, raw[:, first : first + count]], 1)
+        position = int(batch.positions[first])
+        inputs = torch.cat([history.roll(-position, 1), raw[:, first : first + count]], 1)
         mixed = F.silu((inputs.unfold(1, taps, 1) * conv.mT[:, None]).sum(-1)).transpose(0, 1)
         q, k, v = mixed.split([key_dim, key_dim, value_dim], 2)
         q, k, v = _unit(q)[..., None] * key_dim**-0.5, _unit(k)[..., None], v[..., None]
@@ -48,5 +49,6 @@ def deltanet(u: Tensor, weights: DeltaNetWeights, state: DeltaNetState, batch: B
             out[row] = (memory @ q[step])[..., 0]
             for target in (index for rows, index in targets if rows == step + 1):
                 state.memory[target] = memory
-                state.history[target] = inputs[:, step + 1 : step + taps]
+                kept = inputs[:, step + 1 : step + taps]
+                state.history[target] = kept.roll(position + step + 1, 1)
     return normalize(out, weights.norm).flatten(1) * F.silu(z)
