@@ -31,7 +31,6 @@ class AdmissionPolicy(BaseModel):
     hold_from_streams: int = Field(default=12, ge=1)
     hold_ms_per_stream: float = Field(default=0.5, ge=0)
     max_hold_ms: float = Field(default=60.0, ge=0)
-    bulk_hold_factor: float = Field(default=4.0, ge=0)  # nobody waits for bulk's first audio
     # A group leaves at once when it fills this share of a step's prompt rows.
     full_share: float = Field(default=0.85, gt=0, le=1)
     # A prompt that shares at least this many uncached rows with one in the group takes the next
@@ -43,11 +42,10 @@ class AdmissionPolicy(BaseModel):
     launch_share: float = Field(default=0.7, ge=0, le=1)
     launch_lead_ms: float = Field(default=3.0, ge=0)
 
-    def hold_s(self, running: int, bulk: bool = False) -> float:
+    def hold_s(self, running: int) -> float:
         if running < self.hold_from_streams:
             return 0.0
-        each = self.hold_ms_per_stream * (self.bulk_hold_factor if bulk else 1)
-        return min(running * each, self.max_hold_ms) / 1000
+        return min(running * self.hold_ms_per_stream, self.max_hold_ms) / 1000
 
     def group(self, candidates: Iterable[Candidate], places: int, row_budget: int) -> Group:
         """Takes candidates in order, up to `places` of them and `row_budget` rows.

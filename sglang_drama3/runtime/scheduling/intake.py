@@ -63,7 +63,7 @@ class Intake:
     def _held_enough(self, group: list[Take], running: list[Take], now: float) -> bool:
         """A live take waits only for the sake of other live ones."""
         live = sum(take.live for take in running)
-        holds = self._admission.hold_s(len(running), bulk=True), self._admission.hold_s(live)
+        holds = self._admission.hold_s(len(running)), self._admission.hold_s(live)
         return any(now - take.held_since >= holds[take.live] for take in group)
 
     def _candidate(self, take: Take) -> Candidate:

@@ -103,6 +103,21 @@ def test_a_live_take_is_not_held_for_the_sake_of_bulk():
     traffic.finish()
 
 
+@pytest.mark.parametrize("lane", ["live", "bulk"])
+def test_either_lane_waits_as_long_for_the_sake_of_live_takes(lane):
+    policy = AdmissionPolicy(hold_from_streams=2, hold_ms_per_stream=4.5)
+    traffic = Traffic(8, admission=policy, step_s=0.002)
+    for voice in range(2):
+        traffic.live(100, voice=voice)
+    traffic.turn(3)
+    getattr(traffic, lane)()
+    traffic.turn(5)
+    assert traffic.started() == [0, 1]
+    traffic.turn()
+    assert traffic.started() == [0, 1, 2]
+    traffic.finish()
+
+
 def test_a_stream_yields_only_once_it_is_far_ahead_and_never_runs_dry():
     traffic = Traffic(1, step_s=0.01)
     story = traffic.live(400)

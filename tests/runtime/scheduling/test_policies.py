@@ -67,11 +67,6 @@ def test_the_hold_starts_under_load_and_is_bounded():
     assert holds == [0, 0, 0.016, 0.06]
 
 
-def test_bulk_is_held_longer_unless_holding_is_off():
-    assert [AdmissionPolicy().hold_s(running, True) for running in (8, 16, 64)] == [0, 0.032, 0.06]
-    assert AdmissionPolicy(hold_ms_per_stream=0).hold_s(16, True) == 0
-
-
 @pytest.mark.parametrize(
     ("rows", "places", "group"),
     [
