@@ -97,6 +97,20 @@ def test_dense_products_use_the_matrix_units_and_spill_nothing(kernels, capabili
         assert resources(kernel).spilled == 0, describe(kernel)
 
 
+def test_only_the_dense_and_down_weights_are_marked_for_early_eviction(kernels):
+    marked = [kernel for kernel in kernels if "L2::cache_hint [" in kernel.asm["ptx"]]
+    assert {kernel.name for kernel in marked} == {"_matmul", "experts_down"}
+    for kernel in (kernel for kernel in kernels if kernel.name in ("_matmul", "experts_down")):
+        ptx, hinted = kernel.asm["ptx"], {}
+        for name, address in re.findall(r"(cp\.async\.bulk\.tensor\S+) \S+ \[(%\w+),", ptx):
+            source = re.search(rf"cvta\.param\.u64\s+{address}, (%\w+);", ptx)[1]
+            argument = re.search(rf"mov\.b64\s+{source}, \w+_param_(\d+);", ptx)[1]
+            hinted.setdefault(int(argument), set()).add(name.endswith("cache_hint"))
+        # The rows' descriptor takes five arguments, with its sizes and strides.
+        expected = {0: {False}, 5: {True}} if kernel.name == "_matmul" else {2: {True}}
+        assert hinted == expected, describe(kernel)
+
+
 def test_every_kernel_of_one_row_asks_for_the_same_split_of_memory():
     one_row, two_rows = islice(served_steps(torch.bfloat16), 2)
     with mock.patch("drama3_kernels.launch._ask_for_one_split") as ask, compiled_for(90) as made:

@@ -7,6 +7,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from drama3_kernels.fused import tiles
+from drama3_kernels.fused.eviction import read_once
 from drama3_kernels.fused.primitives import dot, prefetch, silu
 from drama3_kernels.launch import blocks, hand_over, is_compiling, launch
 
@@ -20,6 +21,7 @@ def _matmul(
     GATED: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
     WHOLE: tl.constexpr,
 ):  # fmt: skip
+    read_once()
     first_row, first_output = tl.program_id(0) * ROWS, tl.program_id(1) * OUTPUTS
     row, output = first_row + tl.arange(0, ROWS), first_output + tl.arange(0, OUTPUTS)
     start = tl.program_id(2) * depth

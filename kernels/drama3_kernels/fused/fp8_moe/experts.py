@@ -12,6 +12,7 @@ program of the kernel before it has started.
 import triton
 import triton.language as tl
 
+from drama3_kernels.fused.eviction import read_once
 from drama3_kernels.fused.primitives import FP8_BLOCK, dot, prefetch, quantize, silu
 from drama3_kernels.launch import hand_over, release, wait_once
 
@@ -157,6 +158,7 @@ def experts_down(
 ):  # fmt: skip
     """Fills `out` [TOP_K + 1, rows, WIDTH]: the shared expert, then each job by SPAN outputs."""
     SPANS: tl.constexpr = WIDTH // SPAN
+    read_once()  # in `experts_up` too, it slows the step
     release()
     index = tl.program_id(0) - tl.cdiv(rows, ROWS) * (WIDTH // FP8_BLOCK)
     # The routing is older than `experts_up`, which releases only after its own wait.
