@@ -60,7 +60,7 @@ def _prefill(
     launch(
         convolve_segments, (channels // dim, SEGMENT_ROWS // tile.rows, segments), mixed, u,
         state.history, batch.segments, batch.prefills, batch.positions, weights.conv, *sizes,
-        tile.rows, **tile.options,
+        tile.rows, 2 * tile.warps, **tile.options,
     )  # fmt: skip
     squares = u.new_empty(segments, heads, 2, SEGMENT_ROWS, SEGMENT_ROWS)
     scratch = squares, u.new_empty(segments, heads, 2, SEGMENT_ROWS, dtype=torch.float32), mixed, u

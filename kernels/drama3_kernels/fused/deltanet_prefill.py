@@ -18,7 +18,7 @@ from drama3_kernels.fused.deltanet_parts import (
     part_start,
 )
 from drama3_kernels.fused.primitives import dot, inverse_rms, silu
-from drama3_kernels.launch import hand_over, release, wait, wait_once
+from drama3_kernels.launch import hand_over, wait_once
 
 
 @triton.jit
@@ -33,38 +33,44 @@ def _load_inputs(u, past, position, offset, wanted, source, ROW: tl.constexpr, D
 
 @triton.jit
 def convolve_segments(
-    mixed, u, history, segments, prefills, positions, conv,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr,
+    mixed, u, history, segments, prefills, positions, conv, KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, RUNS: tl.constexpr,
 ):  # fmt: skip
-    """One program for each head of q, k or v, and ROWS rows of a segment. q and k get length 1."""
+    """One program for each head of q, k or v, and ROWS rows of a segment. q and k get length 1.
+
+    The rows are cut into RUNS. A thread follows one of them, and so loads each input once.
+    """
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
     ROW: tl.constexpr = CHANNELS + HEADS * DIM + 2 * HEADS
-    index, skipped, segment = (
-        tl.program_id(0),
-        tl.program_id(1) * ROWS,
-        segments + 4 * tl.program_id(2),
-    )
-    count = tl.load(segment + 1)
+    RUN: tl.constexpr = ROWS // RUNS
+    index, skipped = tl.program_id(0), tl.program_id(1) * ROWS
+    segment = segments + 4 * tl.program_id(2)
+    first, count, prefill = tl.load(segment), tl.load(segment + 1), tl.load(segment + 2)
     if skipped < count:
-        prefill, step = prefills + 4 * tl.load(segment + 2), skipped + tl.arange(0, ROWS)
-        prefill_start, source = tl.load(prefill + 2), tl.load(prefill + 3)
-        position = tl.load(positions + prefill_start)
-        row, real = tl.load(segment) + step, step < count
+        start, source = tl.load(prefills + 4 * prefill + 2), tl.load(prefills + 4 * prefill + 3)
+        position = tl.load(positions + first) - (first - start)
+        step = skipped + tl.arange(0, RUNS) * RUN
         part = tl.minimum(index // KEY_HEADS, 2)
         head = tl.where(part < 2, index % KEY_HEADS * (HEADS // KEY_HEADS), index - 2 * KEY_HEADS)
         past = history + ((source.to(tl.int64) * HEADS + head) * KEPT * 3 + part) * DIM
-        inputs, channel = u + prefill_start * ROW + index * DIM, index * DIM + tl.arange(0, DIM)
-        wait()
-        release()
-        total = tl.zeros((ROWS, DIM), tl.float32)
+        row = first + step[:, None]
+        channel = tl.broadcast_to(index * DIM + tl.arange(0, DIM)[None, :], (RUNS, DIM))
+        taps, inputs = (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...]
         for tap in tl.static_range(KEPT + 1):
-            taps = tl.load(conv + tap * CHANNELS + channel)[None, :]
-            offset = row - prefill_start + tap - KEPT
-            x = _load_inputs(inputs, past, position, offset, real, source, ROW, DIM)
-            total += x.to(tl.float32) * taps
-        total = silu(total)
-        total *= tl.where(part < 2, tl.rsqrt(tl.sum(total * total, 1) + L2_EPS), 1.0)[:, None]
-        tl.store(mixed + row[:, None] * CHANNELS + channel[None, :], total, real[:, None])
+            taps += (tl.load(conv + tap * CHANNELS + channel),)
+        hand_over(False)
+        for at in tl.static_range(KEPT):
+            offset, own = first - start + step + at - KEPT, u + start * ROW + index * DIM
+            inputs += (_load_inputs(own, past, position, offset, step < count, source, ROW, DIM),)
+        for at in tl.static_range(RUN):
+            inputs += (tl.load(u + (row + at) * ROW + channel, step[:, None] + at < count, 0.0),)
+        for at in tl.static_range(RUN):
+            total = inputs[at].to(tl.float32) * taps[0]
+            for tap in tl.static_range(1, KEPT + 1):
+                total += inputs[at + tap].to(tl.float32) * taps[tap]
+            total = silu(total)
+            total *= tl.where(part < 2, tl.rsqrt(tl.sum(total * total, 1) + L2_EPS), 1.0)[:, None]
+            tl.store(mixed + (row + at) * CHANNELS + channel, total, step[:, None] + at < count)
     else:
         wait_once()
 
@@ -109,8 +115,7 @@ def solve_segments(
         i, j = step[:, None], step[None, :]
         between = tl.exp(tl.where(i >= j, running[:, None] - running[None, :], float("-inf")))
         rows = mixed + row[:, None] * CHANNELS + tl.arange(0, DIM)[None, :]
-        wait()
-        release()
+        hand_over(False)
         q = tl.load(rows + part_start(0, head, KEY_HEADS, HEADS, DIM), real[:, None], 0.0)
         k = tl.load(rows + part_start(1, head, KEY_HEADS, HEADS, DIM), real[:, None], 0.0)
         tl.store(decays + item * 2 * SEGMENT_ROWS + step, tl.exp(running))
@@ -124,22 +129,19 @@ def solve_segments(
 
 
 @triton.jit
-def _store_state(
-    state, memory, history, u, position, rows, source, target, head, first_value,
-    LAST: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
+def _store_history(
+    history, u, position, rows, source, target, head,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
-    """Stores the state after `rows` rows of the prefill that starts at `u` and `position`."""
+    """Stores the history after `rows` rows of the prefill that starts at `u` and `position`."""
     ROW: tl.constexpr = (2 * KEY_HEADS + 2 * HEADS) * DIM + 2 * HEADS
     lane, target = tl.arange(0, DIM), target.to(tl.int64) * HEADS + head
-    value = first_value + tl.arange(0, state.shape[0])
-    tl.store(memory + (target * DIM + value[:, None]) * DIM + lane[None, :], state)
     tap, part = tl.arange(0, 16) // 4, tl.arange(0, 16) % 4
-    wanted = (tap < KEPT) & (part < 3) & (first_value == 0)
+    wanted = (tap < KEPT) & (part < 3)
     past = history + (source.to(tl.int64) * HEADS + head) * KEPT * 3 * DIM + part * DIM
     start = u + part_start(part, head, KEY_HEADS, HEADS, DIM)
     kept = _load_inputs(start, past, position, rows - KEPT + tap, wanted, source, ROW, DIM)
-    if LAST:
-        tl.debug_barrier()  # a short prefill reads the history that it overwrites
+    tl.debug_barrier()  # a short prefill reads the history that it overwrites
     at = (target * KEPT * 3 + part) * DIM + history_row(position + rows - KEPT + tap, DIM)
     tl.store(history + at[:, None] + lane[None, :], kept, wanted[:, None])
 
@@ -156,6 +158,7 @@ def scan_segments(
     """
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
     ROW: tl.constexpr = CHANNELS + HEADS * DIM + 2 * HEADS
+    STATE: tl.constexpr = HEADS * DIM * DIM
     dtype: tl.constexpr = squares.dtype.element_ty
     first_value, head = tl.program_id(0) * VALUES, tl.program_id(1)
     prefill, value = prefills + 4 * tl.program_id(2), first_value + tl.arange(0, VALUES)
@@ -164,10 +167,22 @@ def scan_segments(
     if segment < end:
         prefill_start, source = tl.load(prefill + 2), tl.load(prefill + 3)
         lane, step = tl.arange(0, DIM), tl.arange(0, SEGMENT_ROWS)
-        cells = ((source.to(tl.int64) * HEADS + head) * DIM + value[:, None]) * DIM + lane[None, :]
-        state = tl.load(memory + cells, source >= 0, 0.0).to(tl.float32)
-        slot, position = tl.load(slots + prefill_start), tl.load(positions + prefill_start)
-        inputs, first = u + prefill_start * ROW, prefill_start
+        cells = memory + (head * DIM + value[:, None]) * DIM + lane[None, :]
+        state = tl.load(cells + source.to(tl.int64) * STATE, source >= 0, 0.0).to(tl.float32)
+        slot, first = tl.load(slots + prefill_start), prefill_start
+        if first_value == 0:  # `convolve_segments`, the only other reader of these, has ended
+            inputs, position, rows = u + first * ROW, tl.load(positions + first), 0
+            for each in tl.range(segment, end + 1, num_stages=1):
+                rows += tl.load(segments + 4 * each + 1, each < end, 0)
+                target = tl.load(segments + 4 * each + 3, each < end, slot)
+                if target >= 0:
+                    _store_history(
+                        history, inputs, position, rows, source, target, head, KEY_HEADS, HEADS, DIM
+                    )
+            # Decoding starts with nothing deferred.
+            own, entry = slot.to(tl.int64) * HEADS + head, tl.arange(0, 2 * DEFERRED)
+            tl.store(updates + own * DEFERRED * 2 * DIM + tl.arange(0, DEFERRED * 2 * DIM), 0.0)
+            tl.store(weights + own * 2 * DEFERRED + entry, tl.where(entry == DEFERRED, 1.0, 0.0))
         hand_over(False)
         while segment < end:
             # A run of segments up to a snapshot or the end: all but its last are full.
@@ -180,9 +195,9 @@ def scan_segments(
                     (segment + index) * HEADS + head,
                     first + index * SEGMENT_ROWS + step[:, None],
                 )
-                rows, real = mixed + row * CHANNELS + lane[None, :], row < stop
-                q = tl.load(rows + part_start(0, head, KEY_HEADS, HEADS, DIM), real, 0.0)
-                k = tl.load(rows + part_start(1, head, KEY_HEADS, HEADS, DIM), real, 0.0)
+                heads, real = mixed + row * CHANNELS + lane[None, :], row < stop
+                q = tl.load(heads + part_start(0, head, KEY_HEADS, HEADS, DIM), real, 0.0)
+                k = tl.load(heads + part_start(1, head, KEY_HEADS, HEADS, DIM), real, 0.0)
                 values = mixed + row * CHANNELS + value[None, :]
                 v = tl.load(values + part_start(2, head, KEY_HEADS, HEADS, DIM), real, 0.0)
                 square = (
@@ -202,18 +217,8 @@ def scan_segments(
                 tl.store(out + (row * HEADS + head) * DIM + value[None, :], y, real)
             segment, first, snapshot = last + 1, stop, tl.load(segments + 4 * last + 3)
             if snapshot >= 0:
-                _store_state(
-                    state, memory, history, inputs, position, first - prefill_start, source,
-                    snapshot, head, first_value, False, KEY_HEADS, HEADS, DIM,
-                )  # fmt: skip
-        _store_state(
-            state, memory, history, inputs, position, first - prefill_start, source, slot, head,
-            first_value, True, KEY_HEADS, HEADS, DIM,
-        )  # fmt: skip
-        if first_value == 0:  # decoding starts with nothing deferred
-            own, entry = slot.to(tl.int64) * HEADS + head, tl.arange(0, 2 * DEFERRED)
-            tl.store(updates + own * DEFERRED * 2 * DIM + tl.arange(0, DEFERRED * 2 * DIM), 0.0)
-            tl.store(weights + own * 2 * DEFERRED + entry, tl.where(entry == DEFERRED, 1.0, 0.0))
+                tl.store(cells + snapshot.to(tl.int64) * STATE, state)
+        tl.store(cells + slot.to(tl.int64) * STATE, state)
     else:
         wait_once()
 

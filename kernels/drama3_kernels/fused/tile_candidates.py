@@ -71,7 +71,7 @@ def _fitted(tile: Tile, stage: int, fixed: int = 0) -> list[Tile]:
 
 def _deltanet_tiles(kind: str, dim: int, rows: int) -> list[Tile]:
     if kind == "convolve":
-        return [Tile(0, n, warps=warps) for n, warps in [(16, 2), (32, 4), (16, 4)]]
+        return [Tile(0, n, warps=warps) for n, warps in [(32, 2), (16, 2), (32, 4), (64, 4)]]
     if kind == "scan":
         shapes = [(64, 4, 1), (64, 4, 2), (128, 8, 2)]
         tiles = [Tile(min(m, dim), warps=warps, stages=stages) for m, warps, stages in shapes]
@@ -103,17 +103,22 @@ def _attention_tiles(decode: bool, dim: int, rows: int) -> list[Tile]:
     ]
 
 
+def up_stages(tile: Tile) -> int:
+    """Stages of one block of weights that fit in the room of the tile's stages of two blocks."""
+    return tile.stages * (256 + min(tile.rows, 32)) // (128 + tile.rows)
+
+
 def _expert_tiles(up: bool, outputs: int, rows: int) -> list[Tile]:
     widths = (16,) if rows <= 32 else (16, 32) if rows <= 128 else (32, 64)
     if up:  # 128 up rows and 128 gate rows make one block of the next product's input
-        # On Blackwell a tile spills registers beyond four rows a warp, on Hopper beyond eight.
+        # The default has eight warps, since on Blackwell wide tiles spill registers with four.
         shapes = [(1, 8, 5), (1, 4, 3), (1, 8, 3)]
     else:
         shapes = [(2, 4, 3), (1, 4, 3), (2, 4, 4), (1, 4, 4), (2, 8, 4)]
     tiles = [
         Tile(128, n, 128, splits, warps, stages)
         for n, (splits, warps, stages) in product(widths, shapes)
-        if outputs % (128 * splits) == 0 and not (up and n > 8 * warps)
+        if outputs % (128 * splits) == 0
     ]
     return [each for tile in tiles for each in _fitted(tile, (128 * (1 + up) + tile.rows) * 128)]
 

@@ -16,7 +16,7 @@ from drama3_kernels.fused.eviction import read_once
 from drama3_kernels.fused.primitives import FP8_BLOCK, dot, prefetch, quantize, silu
 from drama3_kernels.launch import hand_over, release, wait_once
 
-_NARROWEST = tl.constexpr(16)
+_NARROWEST = tl.constexpr(8)
 _WIDTHS = tl.constexpr(3)  # of tiles, each half the one before
 _PREFETCHED = tl.constexpr(64)  # experts: about as many as run at once
 
@@ -47,9 +47,25 @@ def _find_job(counts, job, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.
 
 
 @triton.jit
+def _up_product(
+    inputs, inside, x_scales, weight_tiles, weight_scales, block,
+    STEPS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """One block of weight rows. Up and gate take turns, or 64 rows would not fit the registers."""
+    acc = tl.zeros(inputs.shape, tl.float32)
+    weight_scales += block * STEPS
+    # A loop that names its stages loads the scales ahead too, and not only the product's operands.
+    for step in tl.range(STEPS, num_stages=STAGES):
+        scale = tl.load(x_scales + step) * tl.load(weight_scales + step)
+        tile = tl.reshape(weight_tiles.load([block, step, 0, 0]), (FP8_BLOCK, FP8_BLOCK))
+        acc += tl.dot(tile, tl.load(inputs + step * FP8_BLOCK, inside, 0.0)) * scale[None, :]
+    return acc
+
+
+@triton.jit
 def _up_tile(
     x, x_scales, weight_tiles, weight_scales, out, out_scales, members, count, rows, block,
-    WIDTH: tl.constexpr, INNER: tl.constexpr, ROWS: tl.constexpr,
+    WIDTH: tl.constexpr, INNER: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     STEPS: tl.constexpr = WIDTH // FP8_BLOCK
     BLOCKS: tl.constexpr = INNER // FP8_BLOCK
@@ -57,17 +73,9 @@ def _up_tile(
     pair = tl.load(members + member, member < count, 0)
     row = pair % rows
     inputs = x + row[None, :] * WIDTH + lane[:, None]
-    up, gate = tl.zeros((FP8_BLOCK, ROWS), tl.float32), tl.zeros((FP8_BLOCK, ROWS), tl.float32)
-    for step in range(STEPS):
-        scale, column = tl.load(x_scales + row * STEPS + step), step * FP8_BLOCK
-        up_scale = tl.load(weight_scales + step)
-        gate_scale = tl.load(weight_scales + BLOCKS * STEPS + step)
-        up_tile = tl.reshape(weight_tiles.load([block, step, 0, 0]), (FP8_BLOCK, FP8_BLOCK))
-        gate_tile = weight_tiles.load([block + BLOCKS, step, 0, 0])
-        gate_tile = tl.reshape(gate_tile, (FP8_BLOCK, FP8_BLOCK))
-        values = tl.load(inputs + column, member[None, :] < count, 0.0)
-        up += tl.dot(up_tile, values) * (scale * up_scale)[None, :]
-        gate += tl.dot(gate_tile, values) * (scale * gate_scale)[None, :]
+    operands = inputs, member[None, :] < count, x_scales + row * STEPS, weight_tiles, weight_scales
+    up = _up_product(*operands, block, STEPS, STAGES)
+    gate = _up_product(*operands, block + BLOCKS, STEPS, STAGES)
     inner, inner_scale = quantize(silu(gate) * up, 0)
     tl.store(out + pair[None, :] * INNER + lane[:, None], inner, member[None, :] < count)
     tl.store(out_scales + pair * BLOCKS, inner_scale, member < count)
@@ -77,7 +85,7 @@ def _up_tile(
 def experts_up(
     x, x_scales, weight_tiles, weight, weight_scales, out, out_scales, counts, members, rows,
     WIDTH: tl.constexpr, INNER: tl.constexpr, EXPERTS: tl.constexpr, BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
+    ROWS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Program (part, job) quantises one block of the job's `silu(gate) * up`.
 
@@ -86,20 +94,19 @@ def experts_up(
     part, job = tl.program_id(0), tl.program_id(1)
     if job < min(_PREFETCHED, EXPERTS):
         # Memory idles until the routing is known, so fetch the first blocks of the first experts.
-        weight_rows = (2 * job + tl.arange(0, 2)) * INNER + part * FP8_BLOCK
-        prefetch(weight + weight_rows * WIDTH, FP8_BLOCK * FP8_BLOCK)
+        weight_row = 2 * job * INNER + part * FP8_BLOCK + tl.arange(0, 1)
+        prefetch(weight + weight_row * WIDTH, min(2 * FP8_BLOCK, WIDTH) * FP8_BLOCK)
     hand_over(False)
     expert, _, first, count = _find_job(counts, job, EXPERTS, BLOCK, ROWS)
     if count > 0:
         block = expert * 2 * (INNER // FP8_BLOCK) + part
-        weight_scales += block * (WIDTH // FP8_BLOCK)
         for halvings in tl.static_range(_WIDTHS):
             if ROWS >> halvings >= _NARROWEST:  # noqa: SIM102 (a static test)
                 if _takes(count, ROWS, halvings):
                     _up_tile(
                         x, x_scales, weight_tiles, weight_scales, out + part * FP8_BLOCK,
                         out_scales + part, members + expert * rows + first, count, rows,
-                        block, WIDTH, INNER, ROWS >> halvings,
+                        block, WIDTH, INNER, ROWS >> halvings, STAGES,
                     )  # fmt: skip
         tl.debug_barrier()
         tl.atomic_add(counts + EXPERTS + expert, count, sem="release")
@@ -109,7 +116,7 @@ def experts_up(
 def _down_tiles(
     x, x_scales, weight_tiles, weight_scales, out, members, shares, count, done, due, top,
     WIDTH: tl.constexpr, INNER: tl.constexpr, SPAN: tl.constexpr, OUTPUTS: tl.constexpr,
-    ROWS: tl.constexpr,
+    ROWS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """SPAN outputs from weight row `top` on. The inputs are ready once `done` reaches `due`."""
     STEPS: tl.constexpr = INNER // FP8_BLOCK
@@ -121,7 +128,8 @@ def _down_tiles(
     inputs = x + pair[None, :] * INNER + tl.arange(0, FP8_BLOCK)[:, None]
     out += pair[None, :] * WIDTH + tl.arange(0, OUTPUTS)[:, None]
     acc = tl.zeros((OUTPUTS, ROWS), tl.float32)
-    for index in range(SPAN // OUTPUTS * STEPS):  # one loop, so that loads run ahead across tiles
+    # One loop, so that loads run ahead across tiles.
+    for index in tl.range(SPAN // OUTPUTS * STEPS, num_stages=STAGES):
         output, step = index // STEPS * OUTPUTS, index - index // STEPS * STEPS
         scale = tl.load(weight_scales + (top + output) // FP8_BLOCK * STEPS + step)
         scales = tl.load(x_scales + pair * STEPS + step) * scale
@@ -154,7 +162,7 @@ def experts_down(
     x, x_scales, weight_tiles, weight_scales, shared_x, shared_weight, out, counts, members, shares,
     rows, WIDTH: tl.constexpr, INNER: tl.constexpr, SHARED: tl.constexpr, EXPERTS: tl.constexpr,
     BLOCK: tl.constexpr, TOP_K: tl.constexpr, SPAN: tl.constexpr, OUTPUTS: tl.constexpr,
-    ROWS: tl.constexpr,
+    ROWS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Fills `out` [TOP_K + 1, rows, WIDTH]: the shared expert, then each job by SPAN outputs."""
     SPANS: tl.constexpr = WIDTH // SPAN
@@ -175,5 +183,6 @@ def experts_down(
                         x, x_scales, weight_tiles, weight_scales, out + output,
                         members + expert * rows + first, shares, count, counts + EXPERTS + expert,
                         due, expert * WIDTH + output, WIDTH, INNER, SPAN, OUTPUTS, ROWS >> halvings,
+                        STAGES,
                     )  # fmt: skip
     wait_once()

@@ -15,6 +15,7 @@ from drama3_kernels.fused.fp8_moe.routing import SHARED_BLOCK, norm_and_quantize
 from drama3_kernels.fused.matmul import matmul
 from drama3_kernels.fused.matvec import matvec
 from drama3_kernels.fused.norm import stream_arguments
+from drama3_kernels.fused.tile_candidates import up_stages
 from drama3_kernels.launch import block, blocks, launch
 from drama3_kernels.operands import FP8_BLOCK, MoeWeights, Norm, Stream, in_blocks
 
@@ -64,7 +65,7 @@ def moe(stream: Stream, norm: Norm, weights: MoeWeights, batch: Batch) -> Stream
         experts_up, (inner // FP8_BLOCK, most_jobs(tile)), x_fp8, x_scales,
         TensorDescriptor.from_tensor(up, [1, 1, FP8_BLOCK, FP8_BLOCK]), weights.up,
         weights.up_scale, *middle, *lists, rows, width, inner, experts, block(experts), tile.rows,
-        **tile.options,
+        up_stages(tile), **tile.options,
     )  # fmt: skip
 
     tile = tiles.pick("experts_down", width, inner, rows)
@@ -74,7 +75,7 @@ def moe(stream: Stream, norm: Norm, weights: MoeWeights, batch: Batch) -> Stream
     launch(
         experts_down, (programs,), *middle, down, weights.down_scale, shared_inner,
         weights.shared_down, out, *lists, shares, rows, width, inner, shared, experts,
-        block(experts), top_k, span, tile.outputs, tile.rows, **tile.options,
+        block(experts), top_k, span, tile.outputs, tile.rows, tile.stages, **tile.options,
     )  # fmt: skip
     return Stream(residual, out)
 
