@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from drama3_kernels.operands import DEFERRED
 from sglang_drama3.takes import Rows, Sampling
 
 
@@ -56,6 +57,17 @@ class Prefill:
 
 
 PromptPiece = Prefill  # its name in 0.1
+
+
+def slowest_first(positions: list[int]) -> list[int]:
+    """The order of decode rows in which a GPU ends a step soonest. It changes no result.
+
+    Programs start in the order of their rows, and a slow one that starts late holds up the step.
+    The slowest rows are those that rewrite their DeltaNet state, then those with most to attend to.
+    """
+    # Not numpy's sort, which gives up the GIL and must wait to get it back.
+    keys = [(position % DEFERRED != 0, -position) for position in positions]
+    return sorted(range(len(keys)), key=keys.__getitem__)
 
 
 def _no_rows() -> NDArray[np.int32]:

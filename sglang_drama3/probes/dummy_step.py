@@ -9,7 +9,7 @@ import torch
 from drama3_kernels.batch import SEGMENT_ROWS, SLOT_PAGES, SLOT_ROW, Batch
 from drama3_kernels.operands import DEFERRED, DeltaNetState, DeltaNetWeights, Embeddings
 from drama3_kernels.ops import Ops
-from sglang_drama3.engine.plan import Capacity, Prefill, StepPlan
+from sglang_drama3.engine.plan import Capacity, Prefill, StepPlan, slowest_first
 from sglang_drama3.engine.pools import MAX_PREFILLS, Pools
 from sglang_drama3.engine.shapes import Shape, graph_shapes
 from sglang_drama3.engine.uploads import Uploader
@@ -112,10 +112,11 @@ class DummyStep:
 
     @classmethod
     def typical(cls, model: Model, decodes: int, prompt_rows: int = 0) -> "DummyStep":
-        """A step of short takes with a reference each, padded as a server would pad it."""
+        """A step of short takes with a reference each, ordered and padded as by a server."""
         count = -(-prompt_rows // _TYPICAL_PROMPT)
         prompts = [(0, (prompt_rows + i) // count) for i in range(count)]
         positions = [_TYPICAL_PROMPT - 40 + 37 * (i + 2) % 160 for i in range(decodes)]
+        positions = [positions[i] for i in slowest_first(positions)]
         segments = prompt_rows // SEGMENT_ROWS + 2 * count
         needed = Shape(decodes + prompt_rows, decodes + count, count, segments)
         capacity = Capacity(max(256, needed.outputs), 0, 0, 0, max(1024, prompt_rows), MAX_PREFILLS)

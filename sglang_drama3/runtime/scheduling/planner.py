@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 
-from sglang_drama3.engine.plan import Prefill, StepPlan
+from sglang_drama3.engine.plan import Prefill, StepPlan, slowest_first
 from sglang_drama3.runtime.kvcache.radix import SnapshotCache
 from sglang_drama3.runtime.scheduling.take import Take
 
@@ -27,11 +27,13 @@ class Planner:
         )
         slots = batch.req_pool_indices_cpu.numpy()[prompts:].astype(np.int32)
         positions = batch.seq_lens_cpu.numpy()[prompts:].astype(np.int32) - 1
+        order = slowest_first(positions.tolist())
+        slots, positions = slots[order], positions[order]
         remaps = self._cache.take_remaps()  # before this plan's prefills add theirs
         prefills = self._prefills(takes[:prompts])
         active = [take for take, prefill in zip(takes, prefills, strict=False) if prefill.is_last]
         plan = StepPlan(slots, positions, self._page_table[slots, positions], prefills, remaps)
-        return plan, takes[prompts:] + active
+        return plan, [takes[prompts + index] for index in order] + active
 
     def _prefills(self, takes: list[Take]) -> tuple[Prefill, ...]:
         restores = [

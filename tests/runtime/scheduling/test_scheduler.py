@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from drama3_kernels.operands import DEFERRED
 from sglang_drama3.errors import OverloadedError, RequestError
 from sglang_drama3.runtime.scheduling.admission import AdmissionPolicy
 from sglang_drama3.runtime.scheduling.lanes import LanePolicy
@@ -38,6 +39,18 @@ def test_batched_equals_alone():
     check(harness, *(take(voice=n, text=n, frames=5 + 3 * n) for n in range(20)))
     assert max(len(plan.decode_slots) for plan in harness.engine.plans) == 8
     assert any(plan.prefills and len(plan.decode_slots) for plan in harness.engine.plans)
+
+
+def test_decode_rows_that_rewrite_their_state_go_first_and_then_the_longest():
+    harness = Harness(ExactEngine())
+    check(harness, *(take(voice=n, text=n, frames=40, text_rows=5 + 3 * n) for n in range(8)))
+    steps = [plan.decode_positions.tolist() for plan in harness.engine.plans]
+    for positions in steps:
+        rewriting = sorted((at for at in positions if at % DEFERRED == 0), reverse=True)
+        assert positions == rewriting + sorted(
+            (at for at in positions if at % DEFERRED), reverse=True
+        )
+    assert any(positions != sorted(positions, reverse=True) for positions in steps)
 
 
 def test_the_next_step_is_launched_before_the_last_is_collected():
