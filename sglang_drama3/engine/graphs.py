@@ -1,7 +1,8 @@
 """Runs steps on a GPU: an upload, three graph replays and a download each.
 
 A step's tail runs on a second stream, beside the next step's backbone. Each fills the gaps between
-the other's kernels.
+the other's kernels. The tail of a small step keeps to half of the card. There it takes a little
+longer, but holds up the backbone less.
 """
 
 from collections.abc import Callable
@@ -13,15 +14,18 @@ from torch import Tensor
 
 from drama3_kernels.launch import compile_only
 from sglang_drama3.capturing import capturing
+from sglang_drama3.engine.half_card import half_card_stream
 from sglang_drama3.engine.pending import PendingStep
 from sglang_drama3.engine.plan import StepPlan
 from sglang_drama3.engine.pools import Pools
 from sglang_drama3.engine.shapes import Shape, exact_shape
-from sglang_drama3.engine.tables import TableLayout, table_layout
+from sglang_drama3.engine.tables import table_layout
 from sglang_drama3.engine.uploads import Uploader
 from sglang_drama3.model.forward import Model
 
 _STEPS_IN_FLIGHT = 4
+_SMALL_STEP_ROWS = 32  # the most of a decode step whose tail gains by half of the card
+_PRIORITY = -1  # before the decoder
 
 
 def capture(
@@ -36,6 +40,7 @@ class _Graphs(NamedTuple):
     backbone: torch.cuda.CUDAGraph
     neck: torch.cuda.CUDAGraph
     tail: torch.cuda.CUDAGraph
+    tail_stream: torch.cuda.Stream
     sampled: Tensor
 
 
@@ -45,8 +50,8 @@ class GraphRunner:
         embeddings, device = model.weights.embeddings, pools.slot_table.device
         self._model, self._slot_table = model, pools.slot_table
         self._layouts = {shape: table_layout(shape, len(embeddings.codes)) for shape in shapes}
-        # Both go before the decoder.
-        self._stream, self._tail_stream = (torch.cuda.Stream(device, priority=-1) for _ in range(2))
+        self._stream, self._tower_stream = (torch.cuda.Stream(device, _PRIORITY) for _ in range(2))
+        self._half_stream = half_card_stream(device, _PRIORITY)
         words = max(layout.words for layout in self._layouts.values())
         self._tables, self._tower_tables = (pools.slot_table.new_zeros(words) for _ in range(2))
         self._graphs: dict[Shape, _Graphs] = {}
@@ -69,7 +74,7 @@ class GraphRunner:
         self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
         # Largest first, so that the rest reuse its memory.
         for shape in sorted(self._layouts, reverse=True):
-            self._graphs[shape] = self._capture(self._layouts[shape], *pools)
+            self._graphs[shape] = self._capture(shape, *pools)
         # The first replay uploads a graph. A step of nothing but padding changes no state.
         for shape in self._graphs:
             self.launch(StepPlan(), shape).rows()
@@ -91,30 +96,32 @@ class GraphRunner:
             self._stream.wait_event(previous_ended)
             graphs.neck.replay()
             self._neck_ended.record(self._stream)
-        with torch.cuda.stream(self._tail_stream):
-            self._tail_stream.wait_event(self._neck_ended)
+        with torch.cuda.stream(graphs.tail_stream):
+            graphs.tail_stream.wait_event(self._neck_ended)
             graphs.tail.replay()
             sampled[: shape.outputs].copy_(graphs.sampled, non_blocking=True)
-            ended.record(self._tail_stream)
+            ended.record(graphs.tail_stream)
         return PendingStep(sampled.numpy()[:outputs], ended)
 
-    def _capture(self, layout: TableLayout, backbone_pool: Any, tower_pool: Any) -> _Graphs:
+    def _capture(self, shape: Shape, backbone_pool: Any, tower_pool: Any) -> _Graphs:
         """The tower shares nothing with a backbone that runs beside it.
 
         It has its own copy of the tables, its own memory pool and, by being captured on another
         stream, its own cuBLAS workspace.
         """
-        model, words = self._model, layout.words
+        model, layout = self._model, self._layouts[shape]
+        small = shape.rows <= _SMALL_STEP_ROWS and not shape.prefills
+        tail_stream = self._half_stream if small else self._tower_stream
         batch = layout.batch(self._tables, self._slot_table)
         copy = layout.batch(self._tower_tables, self._slot_table)
         with capturing(self._stream, backbone_pool) as backbone:
             stream = model.backbone(batch, model.sampler(batch))
-        with capturing(self._tail_stream, tower_pool) as neck:
-            self._tower_tables[:words].copy_(self._tables[:words])
+        with capturing(self._tower_stream, tower_pool) as neck:
+            self._tower_tables[: layout.words].copy_(self._tables[: layout.words])
             stream = model.neck(stream, copy, model.sampler(copy))
-        with capturing(self._tail_stream, tower_pool) as tail:
+        with capturing(tail_stream, tower_pool) as tail:
             model.tail(stream, copy, model.sampler(copy))
-        return _Graphs(backbone, neck, tail, copy.sampled)
+        return _Graphs(backbone, neck, tail, tail_stream, copy.sampled)
 
 
 def _pinned(size: tuple[int, int]) -> Tensor:
