@@ -122,6 +122,25 @@ def test_every_kernel_of_one_row_asks_for_the_same_split_of_memory():
     ask.assert_not_called()
 
 
+@pytest.mark.parametrize("card", [90, 103])
+def test_the_largest_expert_tiles_that_0_1_could_tune_still_fit(card):
+    largest = {
+        "experts_up": [tiles.Tile(128, 32, 128, 1, 8, 5), tiles.Tile(128, 64, 128, 1, 8, 5)],
+        "experts_down": [tiles.Tile(128, 64, 128, 1, 4, 4), tiles.Tile(64, 64, 128, 1, 4, 3)],
+    }
+    _, two_rows = islice(served_steps(torch.bfloat16), 2)
+    with mock.patch.dict(tiles.table, clear=True), compiled_for(card) as made, compile_only():
+        with tiles.watch() as problems:
+            two_rows()
+        for problem in problems:
+            for tile in largest.get(problem.kind, []):
+                tiles.table[str(problem)] = tile
+                two_rows()
+    experts = products(distinct(made), "f8E4M3FN")
+    assert len(experts) == 6  # with the two defaults
+    assert [describe(each) for each in experts if each.metadata.shared > SHARED_MEMORY[card]] == []
+
+
 @pytest.mark.exhaustive
 @pytest.mark.timeout(3600)
 def test_every_candidate_of_the_tuner_compiles_for_a_b300():
