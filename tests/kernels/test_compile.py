@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from drama3_kernels.fused import tiles
+from drama3_kernels.fused.tile_candidates import candidates
 from drama3_kernels.launch import compile_only
 from sglang_drama3.engine.tables import table_layout
 from sglang_drama3.tuning.model import compile_candidates, served_shapes
@@ -123,19 +124,17 @@ def test_every_kernel_of_one_row_asks_for_the_same_split_of_memory():
 
 
 @pytest.mark.parametrize("card", [90, 103])
-def test_the_largest_expert_tiles_that_0_1_could_tune_still_fit(card):
+def test_the_largest_expert_tiles_that_0_1_could_tune_still_fit(card, monkeypatch):
     largest = {
         "experts_up": [tiles.Tile(128, 32, 128, 1, 8, 5), tiles.Tile(128, 64, 128, 1, 8, 5)],
         "experts_down": [tiles.Tile(128, 64, 128, 1, 4, 4), tiles.Tile(64, 64, 128, 1, 4, 3)],
     }
     _, two_rows = islice(served_steps(torch.bfloat16), 2)
-    with mock.patch.dict(tiles.table, clear=True), compiled_for(card) as made, compile_only():
-        with tiles.watch() as problems:
-            two_rows()
-        for problem in problems:
-            for tile in largest.get(problem.kind, []):
-                tiles.table[str(problem)] = tile
-                two_rows()
+    monkeypatch.setattr(
+        tiles, "candidates", lambda problem: candidates(problem)[:1] + largest.get(problem.kind, [])
+    )
+    with mock.patch.dict(tiles.table, clear=True), compiled_for(card) as made:
+        compile_candidates([two_rows])
     experts = products(distinct(made), "f8E4M3FN")
     assert len(experts) == 6  # with the two defaults
     assert [describe(each) for each in experts if each.metadata.shared > SHARED_MEMORY[card]] == []
