@@ -19,6 +19,7 @@ from sglang_omni.serve import launcher
 from sglang_drama3.runtime.config import Drama3ServerConfig
 from sglang_drama3.runtime.kvcache.pages import PageStack
 from sglang_drama3.runtime.kvcache.radix import SnapshotCache
+from sglang_drama3.runtime.kvcache.slots import SlotQueue
 from sglang_drama3.runtime.launchers import server
 from sglang_drama3.runtime.scheduling.pacing import MAX_PACKET_FRAMES
 from sglang_drama3.runtime.scheduling.scheduler import EngineScheduler
@@ -37,6 +38,7 @@ OVERRIDES = {
         resolve_pending_async stop warm_up_serving_thread""",
     SnapshotCache: "_delete_leaf dec_lock_ref evict match_prefix on_release reset",
     PageStack: "alloc available_size clear free",
+    SlotQueue: "free_rows",
     Drama3ServerConfig: "model_post_init stage_factory_kwargs",
     server._Server: "shutdown",
 }

@@ -3,7 +3,8 @@
 import secrets
 from array import array
 from collections import OrderedDict
-from collections.abc import Container
+from collections.abc import Container, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -28,10 +29,17 @@ class RowHasher:
         weights = np.frombuffer(secrets.token_bytes(16 * columns), np.uint64)
         self._own, self._next = weights.reshape(2, columns)
 
-    def keys(self, rows: Rows) -> "array[int]":
+    def keys(self, rows: Rows, cache_points: Sequence[int] = ()) -> "array[int]":
+        """The first key of each span between cache points also stands for the whole span.
+
+        Voices that only start alike then share no pages. Sharing would save a few rows, but the
+        remap would keep the next step from running beside the prompt's tail.
+        """
         wide = rows.astype(np.uint64) + np.uint64(1)  # so that no row hashes like the absent one
         keys = wide @ self._own
         keys[:-1] += wide[1:] @ self._next
+        for start, end in pairwise((0, *cache_points)):
+            keys[start] ^= np.uint64(hash(keys[start:end].tobytes()) % 2**64)
         return array("q", (keys >> np.uint64(1)).tobytes())
 
 

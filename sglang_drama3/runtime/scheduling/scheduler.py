@@ -152,7 +152,7 @@ class EngineScheduler(OmniScheduler):
         except (RequestError, OverloadedError, KeyError) as error:
             self.emit_request_error(payload.request_id, wire.pack_error(error))
             return
-        keys = self._hasher.keys(request.prompt.rows)
+        keys = self._hasher.keys(request.prompt.rows, request.prompt.cache_points)
         pacer = Pacer(self._packets, self._frame_s, request.stream)
         take = Take(payload.request_id, request, keys, pacer, self._clock())
         self._takes[take.id] = take

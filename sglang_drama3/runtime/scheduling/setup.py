@@ -4,12 +4,12 @@ from types import SimpleNamespace
 from typing import Any
 
 from sglang.srt import runtime_context
-from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 from sglang.srt.server_args import ServerArgs
 
 from sglang_drama3.engine.plan import Capacity
 from sglang_drama3.runtime.kvcache.pages import PageStack
 from sglang_drama3.runtime.kvcache.radix import SnapshotCache
+from sglang_drama3.runtime.kvcache.slots import SlotQueue
 
 # Scales the pages that SGLang sets aside for the frames a running take may yet sample. Takes end
 # far below their cap, and retraction covers those that do not.
@@ -32,7 +32,7 @@ def scheduler_arguments(capacity: Capacity, vocab_size: int) -> dict[str, Any]:
     runtime_context.publish(
         server_args, role="scheduler", ranks=runtime_context.SpawnRanks(world_rank=0)
     )
-    slots = ReqToTokenPool(capacity.max_running, capacity.context, "cpu", False)
+    slots = SlotQueue(capacity.max_running, capacity.context, "cpu", False)
     pages = PageStack(capacity.kv_rows)
     runner = SimpleNamespace(
         max_total_num_tokens=capacity.kv_rows,

@@ -3,6 +3,7 @@
 import random
 import threading
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -134,7 +135,7 @@ def test_the_least_recently_used_snapshot_goes():
     harness = Harness(ExactEngine(snapshots=2))
     hits = [bool(check(harness, take(voice=v))[0].end.cached_rows) for v in (0, 1, 0, 2, 0, 1)]
     assert hits == [False, False, True, False, True, False]
-    assert harness.stats["cached_pages"] == 2 * 74 - 4  # the voices share the system prompt
+    assert harness.stats["cached_pages"] == 2 * 74
 
 
 def test_without_snapshots_nothing_is_cached():
@@ -145,6 +146,18 @@ def test_without_snapshots_nothing_is_cached():
 def test_takes_of_one_cold_voice_prefill_it_once():
     replies = check(Harness(ExactEngine()), *(take(text=n) for n in range(6)))
     assert [reply.end.cached_rows for reply in replies] == [0] + [74] * 5
+
+
+def test_no_step_waits_for_a_tail_while_slots_are_spare_and_prefixes_only_start_alike():
+    harness = Harness(ExactEngine(snapshots=32))
+    for n in range(12):  # each comes as the one before reaches its cap
+        plain = take(voice=n // 2, text=n, frames=4, text_rows=30)
+        plain.prompt.rows[75:80] = 1
+        harness.submit(replace(plain, prompt=replace(plain.prompt, cache_points=(74, 90))))
+        harness.turn(4)
+    harness.finish()
+    assert [reply.end.cached_rows for reply in harness.replies.values()] == [0, 74] * 6
+    assert not any(b.rewrites_slots_of(a) for a, b in pairwise(harness.engine.plans))
 
 
 def test_duplicate_pages_are_remapped():
