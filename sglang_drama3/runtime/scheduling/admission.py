@@ -38,7 +38,7 @@ class AdmissionPolicy(BaseModel):
     twin_rows: int = Field(default=64, ge=1)
     # Prompts may join the next step until it must be launched: when this share of the running
     # step has passed, and at least `launch_lead_ms` before its end. A share of 0 launches it as
-    # soon as it can.
+    # soon as the running one starts.
     launch_share: float = Field(default=0.7, ge=0, le=1)
     launch_lead_ms: float = Field(default=3.0, ge=0)
 

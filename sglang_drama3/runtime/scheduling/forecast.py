@@ -10,7 +10,6 @@ must also come a tail's time before that end.
 
 import math
 from collections import defaultdict, deque
-from statistics import median
 
 from sglang_drama3.engine.plan import StepPlan
 
@@ -26,26 +25,20 @@ class Forecast:
         self._steps: defaultdict[tuple[int, bool], deque[float]] = defaultdict(
             lambda: deque(maxlen=_STEPS_KEPT)
         )
-        self._decode_launches = deque([0.0], _LAUNCHES_KEPT)
-        self._prompt_launches: deque[float] = deque(maxlen=_LAUNCHES_KEPT)
+        self._launches: deque[float] = deque(maxlen=_LAUNCHES_KEPT)
 
     def step_took(self, plan: StepPlan, seconds: float) -> None:
         self._steps[_size(plan)].append(seconds)
 
-    def launch_took(self, plan: StepPlan, seconds: float) -> None:
+    def launch_took(self, seconds: float) -> None:
         """From when the loop meant to stop listening, so a late wake-up counts."""
-        (self._prompt_launches if plan.prefills else self._decode_launches).append(seconds)
-
-    def shortest_s(self, plan: StepPlan) -> float:
-        """Nothing, for a size that has not been timed."""
-        return min(self._steps[_size(plan)], default=0.0)
+        self._launches.append(seconds)
 
     def listen_s(self, running: StepPlan) -> float:
-        """From the start of that step. It is negative if planning should begin before that."""
-        shortest = self.shortest_s(running)
+        """From the start of that step. Nothing, for a size that has not been timed."""
+        shortest = min(self._steps[_size(running)], default=0.0)
         launched_by = min(self._share * shortest, shortest - self._lead_s)
-        # Prompts are too rare for their slowest launch, which would be remembered for long.
-        return launched_by - max(*self._decode_launches, median(self._prompt_launches or [0.0]))
+        return max(0.0, launched_by - max(self._launches, default=0.0))
 
 
 def _size(plan: StepPlan) -> tuple[int, bool]:

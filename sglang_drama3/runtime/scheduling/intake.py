@@ -1,6 +1,5 @@
 """Applies the lanes and the admission policy to what the pools and the radix cache hold now."""
 
-import math
 from collections.abc import Collection
 from itertools import islice, tee
 
@@ -60,13 +59,6 @@ class Intake:
         for index in group.twins:  # or they would force a step of their own at once
             seen[index].held_since = now
         return takes, lineup.victims[: max(0, len(takes) - free)]
-
-    def release_by(self, running: list[Take], when: float, step_s: float) -> bool:
-        """Ends the hold of the group that would start by then, if there is one."""
-        group, _ = self.next_group(running, None, when, step_s)
-        for take in group:
-            take.held_since = -math.inf
-        return bool(group)
 
     def _held_enough(self, group: list[Take], running: list[Take], now: float) -> bool:
         """A live take waits only for the sake of other live ones."""

@@ -1,15 +1,13 @@
 """The engine stage: SGLang chooses each batch and its pages, and our engine runs it.
 
 One turn is receive, schedule, launch, then collect the step before. The device thus always has
-the next step queued while Python works. Receiving lasts as long as that allows. Prompts take longer
-to schedule than a short step lasts, so their step may be launched a collection earlier.
+the next step queued while Python works. Receiving lasts as long as that allows.
 """
 
 import gc
 import queue
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -43,7 +41,6 @@ if TYPE_CHECKING:
 
 MAX_QUEUED = 1024
 _STEP_SMOOTHING = 0.2
-_COLLECT_LEAD_S = 0.001  # listening stops this long before a step may end, since sleeps run over
 _ADMIN_ACTIONS = ("model_info", "pause_generation", "continue_generation")
 
 
@@ -75,7 +72,7 @@ class EngineScheduler(OmniScheduler):
         self._max_takes = engine.capacity.max_running + max_queued
         self._hasher = RowHasher(1 + engine.config.codebooks)
         self._takes: dict[str, Take] = {}
-        self._in_flight: deque[_Launched] = deque()
+        self._in_flight: _Launched | None = None
         self._collected_at: float | None = None  # None after a pause in the work
         self._step_s = 0.0
         self._forecast = Forecast(admission.launch_share, admission.launch_lead_ms / 1000)
@@ -103,74 +100,47 @@ class EngineScheduler(OmniScheduler):
             self.turn(wait=True)
 
     def turn(self, wait: bool = False) -> None:
-        idle = not self._in_flight and (self._engine_paused or not self._takes)
+        idle = self._in_flight is None and (self._engine_paused or not self._takes)
         plan_at = self._plan_at() if wait else self._clock()
-        if wait and idle:
-            self._receive(None)
-        self._listen(plan_at)
-        launched = self._next_step(plan_at)
-        ready_at = self._await_early_group() if wait else None
-        if ready_at is not None:
-            launched = self._next_step(ready_at)
-        while len(self._in_flight) > launched:
-            self._collect(on_time=ready_at is None)
+        self._receive(wait and idle, plan_at)
+        batch = None
+        if not self._engine_paused:
+            batch = self.last_batch = self.get_next_batch_to_run()
+        launched = self._launch(batch) if batch else None
+        if launched and self._in_flight:
+            self._forecast.launch_took(self._clock() - plan_at)
+        self._collect()
+        self._in_flight = launched
         while self._retracted:  # only now is their last row in
             take = self._retracted.pop()
             if take.queued_at is not None and not take.ended:
                 put_messages(self.outbox, self._outlet.release(take, self._clock()))
-        if not launched:
+        if launched is None:
             self._collected_at = None
             if not self._takes:
                 self.self_check_during_idle()
 
     def _plan_at(self) -> float:
         now = self._clock()
-        if not self._in_flight or self._collected_at is None:
+        if self._in_flight is None or self._collected_at is None:
             return now
-        return max(now, self._collected_at + self._forecast.listen_s(self._in_flight[0].plan))
+        return max(now, self._collected_at + self._forecast.listen_s(self._in_flight.plan))
 
-    def _await_early_group(self) -> float | None:
-        """When a group became ready that would be late if planned after the next collection."""
-        if len(self._in_flight) < 2 or self._collected_at is None:
-            return None
-        if self._retracted or self.chunked_req is not None:
-            return None
-        ending, queued = self._in_flight
-        ends_at = self._collected_at + self._forecast.shortest_s(ending.plan)
-        plan_at, stop_at = ends_at + self._forecast.listen_s(queued.plan), ends_at - _COLLECT_LEAD_S
-        if plan_at >= stop_at:
-            return None
-        self._listen(plan_at)
-        while self._in_flight:  # a pause collects them
-            now = self._clock()
-            if self._lanes:
-                running = [take for take in queued.active if not take.req.finished()]
-                if self._intake.release_by(running, max(now, ends_at), self._step_s):
-                    return now
-            if now >= stop_at or not self._receive(stop_at):
-                break
-            self._listen(now)
-        return None
-
-    def _listen(self, until: float) -> None:
-        while self._receive(until):
-            pass
-
-    def _receive(self, until: float | None) -> bool:
-        """Takes one message, if there is one by then."""
-        try:
-            timeout = None if until is None else max(0, until - self._clock())
-            message = self.inbox.get(timeout=timeout)
-        except queue.Empty:
-            return False
-        if message.type == "new_request":
-            self._accept(message.data)
-        elif message.type == "abort":
-            self.abort(message.request_id)
-        elif message.type == "admin":
-            action, payload, reply = message.data
-            reply.put(self.run_admin_action_safely(action, payload))
-        return True
+    def _receive(self, block: bool, until: float) -> None:
+        """Takes all that comes until then. With `block`, it waits for one message at least."""
+        while True:
+            try:
+                message = self.inbox.get(timeout=None if block else max(0, until - self._clock()))
+            except queue.Empty:
+                return
+            block = False
+            if message.type == "new_request":
+                self._accept(message.data)
+            elif message.type == "abort":
+                self.abort(message.request_id)
+            elif message.type == "admin":
+                action, payload, reply = message.data
+                reply.put(self.run_admin_action_safely(action, payload))
 
     def _accept(self, payload: StagePayload) -> None:
         try:
@@ -194,18 +164,6 @@ class EngineScheduler(OmniScheduler):
             return True
         live = sum(take.live for take in self._takes.values())
         return request.lane == "live" and live < self._max_takes
-
-    def _next_step(self, planned_at: float) -> bool:
-        """Schedules and launches one, if there is work."""
-        if self._engine_paused:
-            return False
-        batch = self.last_batch = self.get_next_batch_to_run()
-        if not batch:
-            return False
-        self._in_flight.append(self._launch(batch))
-        if len(self._in_flight) > 1:
-            self._forecast.launch_took(self._in_flight[-1].plan, self._clock() - planned_at)
-        return True
 
     def _launch(self, batch: ScheduleBatch) -> _Launched:
         plan, active = self._planner.plan(batch)
@@ -237,15 +195,16 @@ class EngineScheduler(OmniScheduler):
         if lead_in := self._outlet.lead_in(take, now):
             put_messages(self.outbox, lead_in)
 
-    def _collect(self, on_time: bool = False) -> None:
-        plan, step, active = self._in_flight.popleft()
+    def _collect(self) -> None:
+        if self._in_flight is None:
+            return
+        (plan, step, active), self._in_flight = self._in_flight, None
         with self._device_calls:
             rows = step.rows()
         now = self._clock()
         if self._collected_at is not None:
             self._step_s += _STEP_SMOOTHING * (now - self._collected_at - self._step_s)
-            if on_time:
-                self._forecast.step_took(plan, now - self._collected_at)
+            self._forecast.step_took(plan, now - self._collected_at)
         self._collected_at = now
         eos, sampled, ends = self._engine.config.eos_token, [], []
         data, width = rows.tobytes(), rows.shape[1] * rows.itemsize
@@ -391,8 +350,7 @@ class EngineScheduler(OmniScheduler):
 
     def resolve_pending_async(self) -> None:
         """Upstream calls this before it pauses."""
-        while self._in_flight:
-            self._collect()
+        self._collect()
 
     def active_request_ids(self) -> list[str]:
         return list(self._takes)
