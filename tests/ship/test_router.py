@@ -12,13 +12,11 @@ from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
 
 import httpx
-import numpy as np
 import psutil
 import pytest
 import yaml
 from websockets.sync.client import connect
 
-from tests.codec.helpers import assert_same_samples
 from tests.servers import ROOT, free_port, wait_until
 from tests.ship.conftest import write_clip
 
@@ -85,6 +83,8 @@ def router(installed, endless, tmp_path_factory):
     worker["api"] |= {"api_key": KEY, "voices": {"dir": str(folder / "voices")}}
     (folder / "worker.yaml").write_text(yaml.safe_dump(worker))
     launcher["worker_extra_args"] += " --config worker.yaml --device cpu"
+    # Later packets follow the clock, and other packets can round a sample differently.
+    launcher["worker_extra_args"] += f" --tts_engine.factory.chunks.first_frames {FRAMES}"
     (folder / "router.yaml").write_text(yaml.safe_dump({"launcher": launcher}))
     port, log = free_port(), folder / "router.log"
     command = [installed.bin("sgl-omni-router-py"), "--launcher-config", folder / "router.yaml"]
@@ -117,14 +117,10 @@ def router(installed, endless, tmp_path_factory):
 def test_requests_spread_and_each_outcome_is_found(router, stream):
     replies = [router.speak(stream=stream, seed=5).raise_for_status() for _ in range(2)]
     assert {port_of(reply) for reply in replies} == set(router.workers)
-    outcomes = [router.outcome(reply) for reply in replies]
-    assert outcomes[0]["vq_codes"] == outcomes[1]["vq_codes"]
-    assert [outcome["finish_reason"] for outcome in outcomes] == ["length"] * 2
-    assert [len(reply.content) for reply in replies] == [FRAMES * FRAME_BYTES] * 2
-    if stream:  # its packets follow the clock
-        assert_same_samples(*(np.frombuffer(reply.content, np.int16) for reply in replies))
-    else:
-        assert replies[0].content == replies[1].content
+    assert replies[0].content == replies[1].content
+    for reply in replies:
+        assert len(reply.content) == FRAMES * FRAME_BYTES
+        assert router.outcome(reply)["finish_reason"] == "length"
 
 
 def test_the_workers_key_is_demanded_through_the_router(router):
